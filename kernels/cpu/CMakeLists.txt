@@ -1,0 +1,14 @@
+add_library(quantd_cpu_kernels codec.cc matmul.cc thread_pool.cc)
+target_link_libraries(quantd_cpu_kernels PUBLIC quantd_format quantd_internal Threads::Threads
+                                         PRIVATE hwy::hwy)
+# No float operation here is meant to trap or to set errno. Saying so lets selects vectorize.
+target_compile_options(quantd_cpu_kernels PRIVATE -O3 -fno-trapping-math -fno-math-errno)
+# Each instruction set is another copy of every kernel. AVX2, AVX-512 and the baseline are enough.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_definitions(quantd_cpu_kernels PRIVATE
+    "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_EMU128|HWY_SCALAR))")
+else()
+  # Sizeless vectors cannot be kept in arrays, as the matmul's sums are.
+  target_compile_definitions(quantd_cpu_kernels PRIVATE
+    "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+endif()

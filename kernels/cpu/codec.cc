@@ -1,0 +1,67 @@
+// Quantize and Dequantize.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/codec.cc"
+#include <hwy/foreach_target.h>  // Must come before the headers that it re-includes.
+
+#include "kernels/cpu/decode_inl.h"
+#include "kernels/cpu/encode_inl.h"
+#include "kernels/cpu/kernels.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace quantd::cpu::HWY_NAMESPACE {
+namespace {
+
+class DecodePasses : public EncodePasses {
+ public:
+  using EncodePasses::EncodePasses;
+
+  template <class Decoder, class T>
+  void Decode(const Decoder& decoder, int64_t rows, int64_t cols, T* out) const {
+    threads().ParallelFor(rows * cols, kPieceValues, [&](int64_t begin, int64_t end) HWY_ATTR {
+      HWY_ALIGN float run[kDecodeRun];
+      for (int64_t at = begin; at < end;) {
+        const int64_t col = at % cols;
+        const int64_t count = std::min({kDecodeRun, cols - col, end - at});
+        DecodeRun(decoder, at / cols, col, count, run);
+        NarrowArray(run, count, out + at);
+        at += count;
+      }
+    });
+  }
+};
+
+void Quantize(const format::QuantizeTask& task, const Context& context) {
+  EncodePasses passes(context);
+  format::RunQuantize(task, passes);
+}
+
+void Dequantize(const format::DequantizeTask& task, const Context& context) {
+  DecodePasses passes(context);
+  format::RunDequantize(task, passes);
+}
+
+const char* TargetName() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace
+}  // namespace quantd::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace quantd::cpu {
+
+HWY_EXPORT(Quantize);
+HWY_EXPORT(Dequantize);
+HWY_EXPORT(TargetName);
+
+void Run(const format::QuantizeTask& task, const Context& context) {
+  HWY_DYNAMIC_DISPATCH(Quantize)(task, context);
+}
+
+void Run(const format::DequantizeTask& task, const Context& context) {
+  HWY_DYNAMIC_DISPATCH(Dequantize)(task, context);
+}
+
+const char* SimdName() { return HWY_DYNAMIC_DISPATCH(TargetName)(); }
+
+}  // namespace quantd::cpu
+#endif

@@ -1,0 +1,96 @@
+// Conversions and reductions over arrays. Highway includes this once for each instruction set.
+#if defined(QUANTD_CPU_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef QUANTD_CPU_SIMD_INL_H
+#undef QUANTD_CPU_SIMD_INL_H
+#else
+#define QUANTD_CPU_SIMD_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <cstdint>
+
+#include "quantd/format/codec.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace quantd::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Floats = hn::ScalableTag<float>;
+
+// Without F16C, Highway's f16 conversions truncate and ignore infinities. The format layer's are
+// exact, and the compiler vectorizes them.
+inline constexpr bool kNativeF16 = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2;
+
+template <class T>
+HWY_INLINE void WidenArray(const T* HWY_RESTRICT in, int64_t count, float* HWY_RESTRICT out) {
+  int64_t i = 0;
+  if constexpr (kNativeF16 && std::is_same_v<T, format::F16>) {
+    const Floats d;
+    const hn::Rebind<hwy::float16_t, Floats> halves;
+    const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+    for (; i + lanes <= count; i += lanes) {
+      const auto* at = reinterpret_cast<const hwy::float16_t*>(in + i);
+      hn::StoreU(hn::PromoteTo(d, hn::LoadU(halves, at)), d, out + i);
+    }
+  }
+  for (; i < count; ++i) out[i] = format::Widen(in[i]);
+}
+
+template <class T>
+HWY_INLINE void NarrowArray(const float* HWY_RESTRICT in, int64_t count, T* HWY_RESTRICT out) {
+  int64_t i = 0;
+  if constexpr (kNativeF16 && std::is_same_v<T, format::F16>) {
+    const Floats d;
+    const hn::Rebind<hwy::float16_t, Floats> halves;
+    const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+    const auto nan = hn::Set(d, format::Narrow<float>(NAN));
+    for (; i + lanes <= count; i += lanes) {
+      const auto x = hn::LoadU(d, in + i);
+      hn::StoreU(hn::DemoteTo(halves, hn::IfThenElse(hn::IsNaN(x), nan, x)), halves,
+                 reinterpret_cast<hwy::float16_t*>(out + i));
+    }
+  }
+  for (; i < count; ++i) out[i] = format::Narrow<T>(in[i]);
+}
+
+// Finds a Range through integer keys, which order -0 below +0 and NaNs beyond the infinities.
+class RangeFinder {
+ public:
+  HWY_INLINE void Add(const float* values, int64_t count) {
+    const hn::RebindToSigned<Floats> d;
+    const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+    auto lo = hn::Set(d, lo_);
+    auto hi = hn::Set(d, hi_);
+    int64_t i = 0;
+    for (; i + lanes <= count; i += lanes) {
+      const auto bits = hn::BitCast(d, hn::LoadU(Floats(), values + i));
+      const auto key = hn::Xor(bits, hn::And(hn::ShiftRight<31>(bits), hn::Set(d, INT32_MAX)));
+      lo = hn::Min(lo, key);
+      hi = hn::Max(hi, key);
+    }
+    lo_ = hn::GetLane(hn::MinOfLanes(d, lo));
+    hi_ = hn::GetLane(hn::MaxOfLanes(d, hi));
+    for (; i < count; ++i) {
+      const int32_t key = Flip(format::BitCast<int32_t>(values[i]));
+      lo_ = format::Min(lo_, key);
+      hi_ = format::Max(hi_, key);
+    }
+  }
+
+  HWY_INLINE format::Range range() const {
+    return {format::BitCast<float>(Flip(lo_)), format::BitCast<float>(Flip(hi_))};
+  }
+
+ private:
+  // Its own inverse.
+  HWY_INLINE static int32_t Flip(int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); }
+
+  int32_t lo_ = INT32_MAX;
+  int32_t hi_ = INT32_MIN;
+};
+
+}  // namespace quantd::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
