@@ -1,0 +1,76 @@
+// Chooses a matmul's kernel and its launch from the problem alone. Nothing here touches a device.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/kernels.h"
+
+namespace quantd::cuda {
+
+// The layout that a PrepackTask writes. The weights [N, K] are cut into chunks of kRows outputs by
+// kDepth inputs, padded with zeros, and a row of chunks is contiguous. A chunk holds:
+//
+//   codes    [8 slabs of 16 rows][bits / 2 pieces][32 lanes][16 bytes]
+//   params   [sets][8 slabs][8 rows][this row, and the row 8 below], one word each
+//
+// A lane's codes are those of its tensor-core A fragments, in order, with the two codes of a
+// register 16 bits apart. So a chunk is one linear copy, and a lane unpacks with masks alone.
+struct PackedLayout {
+  static constexpr int kRows = 128;
+  static constexpr int kDepth = 128;
+
+  // 2, 4 or 8: other widths are widened. 0 if the weights cannot be packed.
+  int bits = 0;
+  // How many times the parameters can change along a chunk: 1, 2 or 4, as a power of two.
+  int sets_log2 = 0;
+  int64_t blocks = 0;
+  int64_t steps = 0;
+
+  QUANTD_HD int code_bytes() const { return kRows * kDepth * bits / 8; }
+  QUANTD_HD int chunk_bytes() const { return code_bytes() + (kRows * 4 << sets_log2); }
+  int64_t bytes() const { return blocks * steps * chunk_bytes(); }
+};
+
+PackedLayout PackedLayoutOf(const format::Matrix& weights);
+
+struct MatmulPlan {
+  enum class Kernel : uint8_t {
+    // Packed weights, unpacked in registers: with TMA, wgmma and clusters, or with mma.sync.
+    kHopper,
+    kPacked,
+    // Weights as they are stored, in any format and either orientation, through shared memory.
+    kTiled,
+    kTiledInt8,
+    // Where either side is f32, or the two sides' types differ.
+    kF32,
+  };
+
+  Kernel kernel = Kernel::kF32;
+  // Rows of x in one block's tile.
+  int tokens = 0;
+  // Blocks that share a tile by splitting K. Their sums are added in a fixed order.
+  int splits = 1;
+  // Depth of the Hopper kernel's pipeline.
+  int stages = 0;
+  PackedLayout packed;
+
+  // Hopper's blocks add their sums inside a cluster; the others leave them in scratch.
+  int64_t partial_sums(const format::Dense& dense) const {
+    return kernel == Kernel::kHopper || splits == 1 ? 0 : splits * dense.m * dense.n;
+  }
+};
+
+// The side of the tile of the kernels that read weights as they are stored.
+inline constexpr int kPlainTile = 64;
+// The Hopper kernel keeps a copy of an 8-bit codebook for each lane.
+inline constexpr int kWideTableBytes = 256 * 32 * 4;
+
+MatmulPlan PlanMatmul(const Gpu& gpu, const format::MatmulTask& task);
+
+// The Hopper plan with a given tile and split, and as many stages as then fit; none if two do not.
+MatmulPlan HopperPlan(const Gpu& gpu, const format::MatmulTask& task, int tokens, int splits);
+
+// Runs a given plan, for tests and tuning.
+cudaError_t Run(const format::MatmulTask& task, const MatmulPlan& plan, const Context& context);
+
+}  // namespace quantd::cuda

@@ -1,0 +1,105 @@
+// Names for the PTX instructions that every supported GPU has.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "quantd/format/numeric.h"
+
+namespace quantd::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xffffffffU;
+
+__device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Copies 16 bytes past the registers and L1, or writes 16 zeros if `wanted` is false.
+__device__ __forceinline__ void CopyAsync(void* shared, const void* global, bool wanted = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
+               "l"(global), "r"(wanted ? 16 : 0)
+               : "memory");
+}
+__device__ __forceinline__ void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+__device__ __forceinline__ void AwaitCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Loads four 8x8 matrices of 16-bit values. Lane i names row i % 8 of matrix i / 8.
+__device__ __forceinline__ void LoadMatrices(uint32_t (&out)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(SharedAddress(row))
+               : "memory");
+}
+__device__ __forceinline__ void LoadMatricesTransposed(uint32_t (&out)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(SharedAddress(row))
+               : "memory");
+}
+
+// sums[16x8] += a[16 rows of 32 bytes] * b[8 rows of 32 bytes]^T, on the tensor cores. The three
+// element types lay their bytes out alike.
+template <class T, class Sum>
+__device__ __forceinline__ void Mma(Sum* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define QUANTD_MMA(shape_and_types, sum)                                                     \
+  asm("mma.sync.aligned." shape_and_types                                                    \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                     \
+      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])                               \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, format::F16>) {
+    QUANTD_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  } else if constexpr (std::is_same_v<T, format::BF16>) {
+    QUANTD_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  } else {
+    QUANTD_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  }
+#undef QUANTD_MMA
+}
+
+// (word & mask) | bits in one instruction. The compiler spends two when both are constants.
+__device__ __forceinline__ uint32_t MaskOr(uint32_t word, uint32_t mask, uint32_t bits) {
+  uint32_t out = 0;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(out) : "r"(word), "r"(mask), "r"(bits));
+  return out;
+}
+
+// Unlike fminf and fmaxf, these keep a NaN.
+__device__ __forceinline__ float MinOrNan(float a, float b) {
+  float out = 0;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(out) : "f"(a), "f"(b));
+  return out;
+}
+__device__ __forceinline__ float MaxOrNan(float a, float b) {
+  float out = 0;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(out) : "f"(a), "f"(b));
+  return out;
+}
+
+// CUDA's type for two values of T in one register.
+template <class T>
+using Pair = std::conditional_t<std::is_same_v<T, format::F16>, __half2, __nv_bfloat162>;
+
+template <class T>
+__device__ __forceinline__ Pair<T> AsPair(uint32_t word) {
+  return *reinterpret_cast<const Pair<T>*>(&word);
+}
+template <class P>
+__device__ __forceinline__ uint32_t AsWord(P pair) {
+  return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t NarrowPair(float low, float high) {
+  if constexpr (std::is_same_v<T, format::F16>) {
+    return AsWord(__floats2half2_rn(low, high));
+  } else {
+    return AsWord(__floats2bfloat162_rn(low, high));
+  }
+}
+
+}  // namespace quantd::cuda
