@@ -1,0 +1,98 @@
+#include <absl/strings/str_cat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+
+#include "common/status.h"
+#include "kernels/cpu/kernels.h"
+#include "server/backend/driver.h"
+
+namespace quantd::server {
+namespace {
+
+absl::StatusOr<std::shared_ptr<uint8_t>> AllocateHost(int64_t bytes) {
+  void* memory = std::aligned_alloc(format::kAlignment, format::RoundUp(bytes, format::kAlignment));
+  if (memory == nullptr) {
+    return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", bytes, " bytes"));
+  }
+  return std::shared_ptr<uint8_t>(static_cast<uint8_t*>(memory), std::free);
+}
+
+// The machine's memory, or the cgroup's limit if that is lower.
+int64_t HostMemoryBytes() {
+  const int64_t physical = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  int64_t limit = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(physical, limit) : physical;
+}
+
+template <class F>
+double Seconds(const F& f) {
+  const auto start = std::chrono::steady_clock::now();
+  f();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+// Kernels work in the slot itself, so only held memory costs a copy.
+class CpuDriver : public Driver {
+ public:
+  explicit CpuDriver(const BackendOptions& options)
+      : thread_count_(options.cpu_threads > 0 ? options.cpu_threads : cpu::AvailableCores()),
+        lanes_(std::min(options.streams, thread_count_)),
+        threads_(thread_count_) {}
+
+  Properties properties() const override {
+    return {"cpu", absl::StrCat(thread_count_, " threads, ", cpu::SimdName()), lanes_,
+            HostMemoryBytes() / 2};
+  }
+
+  absl::StatusOr<std::shared_ptr<uint8_t>> Allocate(int64_t bytes) override {
+    return AllocateHost(bytes);
+  }
+
+  int64_t ScratchBytes(const format::Task& task) const override { return cpu::ScratchBytes(task); }
+  int64_t PackedBytes(const format::MatmulTask& /*task*/) const override { return 0; }
+
+  absl::StatusOr<Phases> Execute(int /*lane*/, const Work& work) override {
+    Phases phases;
+    uint8_t* mirror = work.mirror != nullptr ? work.mirror : work.slot;
+    if (mirror != work.slot) {
+      phases.upload = Seconds([&] { std::memcpy(mirror, work.slot, work.upload_end); });
+    }
+    if (work.bind) {
+      const cpu::Context context{&threads_, work.scratch,
+                                 reinterpret_cast<format::Fault*>(mirror + work.download_begin)};
+      phases.kernel = Seconds([&] {
+        std::visit([&](const auto& task) { cpu::Run(task, context); }, work.bind(mirror));
+      });
+    }
+    if (mirror != work.slot) {
+      phases.download = Seconds([&] {
+        std::memcpy(work.slot + work.download_begin, mirror + work.download_begin,
+                    work.download_end - work.download_begin);
+      });
+    }
+    return phases;
+  }
+
+ private:
+  int thread_count_;
+  int lanes_;
+  cpu::ThreadPool threads_;
+};
+
+}  // namespace
+
+absl::StatusOr<Backend> OpenCpuBackend(const BackendOptions& options) {
+  Backend backend;
+  QUANTD_ASSIGN_OR_RETURN(backend.pool_memory, AllocateHost(options.pool_bytes));
+  // Touched now, so that a pool that does not fit shows at start-up and not under load.
+  std::memset(backend.pool_memory.get(), 0, options.pool_bytes);
+  backend.drivers.push_back(std::make_unique<CpuDriver>(options));
+  return backend;
+}
+
+}  // namespace quantd::server

@@ -1,0 +1,216 @@
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <cuda_runtime_api.h>
+
+#include <array>
+
+#include "common/status.h"
+#include "kernels/cuda/kernels.h"
+#include "server/backend/driver.h"
+
+namespace quantd::server {
+namespace {
+
+// Freed memory up to this much stays with the process, so most operations allocate at no cost.
+constexpr uint64_t kCachedBytes = uint64_t{1} << 30;
+
+absl::Status Check(cudaError_t error, absl::string_view what) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  // Clears the thread's last error, which would otherwise be blamed on a later call.
+  cudaGetLastError();
+  return {error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
+                                             : absl::StatusCode::kInternal,
+          absl::StrCat(what, ": ", cudaGetErrorString(error), " (", cudaGetErrorName(error), ")")};
+}
+
+// Owns a CUDA handle.
+template <class Handle, auto kDestroy>
+class Owned {
+ public:
+  Owned() = default;
+  Owned(const Owned&) = delete;
+  Owned& operator=(const Owned&) = delete;
+  ~Owned() {
+    if (handle_ != nullptr) kDestroy(handle_);
+  }
+
+  Handle get() const { return handle_; }
+  Handle* out() { return &handle_; }
+
+ private:
+  Handle handle_ = nullptr;
+};
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+
+// A stream with its own mirror of a slot. While one lane uploads, another computes and a third
+// downloads.
+struct Lane {
+  Stream stream;
+  Owned<void*, cudaFree> mirror;
+  // Before, between and after the three phases.
+  std::array<Owned<cudaEvent_t, cudaEventDestroy>, 4> marks;
+};
+
+class CudaDriver : public Driver {
+ public:
+  CudaDriver(int ordinal, int lanes) : ordinal_(ordinal), lanes_(lanes) {}
+
+  absl::Status Open(const BackendOptions& options) {
+    cudaDeviceProp device{};
+    QUANTD_RETURN_IF_ERROR(Select());
+    QUANTD_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&device, ordinal_), "querying it"));
+    QUANTD_RETURN_IF_ERROR(Check(cuda::QueryGpu(gpu_), "loading kernels, which need sm_80 or later"));
+    gpu_.hopper &= !options.portable_kernels;
+    for (Lane& lane : lanes_) {
+      QUANTD_RETURN_IF_ERROR(CreateStream(lane.stream));
+      QUANTD_RETURN_IF_ERROR(
+          Check(cudaMalloc(lane.mirror.out(), options.slot_bytes), "allocating a stream's buffer"));
+      for (auto& mark : lane.marks) {
+        QUANTD_RETURN_IF_ERROR(Check(cudaEventCreate(mark.out()), "creating an event"));
+      }
+    }
+    QUANTD_RETURN_IF_ERROR(CreateAllocator());
+    size_t free_bytes = 0;
+    size_t total_bytes = 0;
+    QUANTD_RETURN_IF_ERROR(Check(cudaMemGetInfo(&free_bytes, &total_bytes), "querying memory"));
+    properties_ = {absl::StrCat("cuda:", ordinal_),
+                   absl::StrCat(device.name, ", sm_", device.major, device.minor,
+                                gpu_.hopper ? "" : ", portable kernels"),
+                   static_cast<int>(lanes_.size()), static_cast<int64_t>(free_bytes / 10 * 9)};
+    return absl::OkStatus();
+  }
+
+  Properties properties() const override { return properties_; }
+
+  // The stream-ordered allocator, because cudaFree would wait for the whole device.
+  absl::StatusOr<std::shared_ptr<uint8_t>> Allocate(int64_t bytes) override {
+    void* memory = nullptr;
+    QUANTD_RETURN_IF_ERROR(Select());
+    QUANTD_RETURN_IF_ERROR(
+        Check(cudaMallocFromPoolAsync(&memory, bytes, allocator_.get(), allocator_stream_.get()),
+              absl::StrCat("allocating ", bytes, " bytes on ", properties_.id)));
+    std::shared_ptr<uint8_t> owner(static_cast<uint8_t*>(memory), [this](uint8_t* held) {
+      // The wait is what lets the allocator give memory beyond kCachedBytes back.
+      if (!Select().ok() || cudaFreeAsync(held, allocator_stream_.get()) != cudaSuccess) return;
+      cudaStreamSynchronize(allocator_stream_.get());
+    });
+    QUANTD_RETURN_IF_ERROR(Check(cudaStreamSynchronize(allocator_stream_.get()), "allocating"));
+    return owner;
+  }
+
+  int64_t ScratchBytes(const format::Task& task) const override {
+    return cuda::ScratchBytes(gpu_, task);
+  }
+  int64_t PackedBytes(const format::MatmulTask& task) const override {
+    return cuda::PackedBytes(task);
+  }
+
+  absl::StatusOr<Phases> Execute(int lane_index, const Work& work) override {
+    const Lane& lane = lanes_[lane_index];
+    QUANTD_RETURN_IF_ERROR(Select());
+    const absl::Status enqueued = Enqueue(lane, work);
+    const absl::Status ran = Check(cudaStreamSynchronize(lane.stream.get()), "running a task");
+    QUANTD_RETURN_IF_ERROR(enqueued);
+    QUANTD_RETURN_IF_ERROR(ran);
+    std::array<float, 3> milliseconds{};
+    for (size_t i = 0; i < milliseconds.size(); ++i) {
+      QUANTD_RETURN_IF_ERROR(Check(
+          cudaEventElapsedTime(&milliseconds[i], lane.marks[i].get(), lane.marks[i + 1].get()),
+          "timing a task"));
+    }
+    return Phases{0, milliseconds[0] / 1e3, milliseconds[1] / 1e3, milliseconds[2] / 1e3};
+  }
+
+ private:
+  // The current device belongs to the calling thread, and call threads serve every device.
+  absl::Status Select() const { return Check(cudaSetDevice(ordinal_), "selecting the device"); }
+
+  static absl::Status CreateStream(Stream& stream) {
+    return Check(cudaStreamCreateWithFlags(stream.out(), cudaStreamNonBlocking),
+                 "creating a stream");
+  }
+
+  absl::Status CreateAllocator() {
+    cudaMemPoolProps pool{};
+    pool.allocType = cudaMemAllocationTypePinned;
+    pool.location = {cudaMemLocationTypeDevice, ordinal_};
+    uint64_t threshold = kCachedBytes;
+    QUANTD_RETURN_IF_ERROR(CreateStream(allocator_stream_));
+    QUANTD_RETURN_IF_ERROR(Check(cudaMemPoolCreate(allocator_.out(), &pool), "creating a pool"));
+    return Check(
+        cudaMemPoolSetAttribute(allocator_.get(), cudaMemPoolAttrReleaseThreshold, &threshold),
+        "setting up a pool");
+  }
+
+  absl::Status Enqueue(const Lane& lane, const Work& work) const {
+    cudaStream_t stream = lane.stream.get();
+    auto* mirror = work.mirror != nullptr ? work.mirror : static_cast<uint8_t*>(lane.mirror.get());
+    const auto mark = [&](int i) {
+      return Check(cudaEventRecord(lane.marks[i].get(), stream), "recording an event");
+    };
+    QUANTD_RETURN_IF_ERROR(mark(0));
+    QUANTD_RETURN_IF_ERROR(
+        Check(cudaMemcpyAsync(mirror, work.slot, work.upload_end, cudaMemcpyHostToDevice, stream),
+              "uploading"));
+    QUANTD_RETURN_IF_ERROR(mark(1));
+    if (work.bind) {
+      const cuda::Context context{gpu_, stream, work.scratch,
+                                  reinterpret_cast<format::Fault*>(mirror + work.download_begin)};
+      QUANTD_RETURN_IF_ERROR(Check(
+          std::visit([&](const auto& task) { return cuda::Run(task, context); }, work.bind(mirror)),
+          "launching a kernel"));
+    }
+    QUANTD_RETURN_IF_ERROR(mark(2));
+    QUANTD_RETURN_IF_ERROR(Check(
+        cudaMemcpyAsync(work.slot + work.download_begin, mirror + work.download_begin,
+                        work.download_end - work.download_begin, cudaMemcpyDeviceToHost, stream),
+        "downloading"));
+    return mark(3);
+  }
+
+  int ordinal_;
+  cuda::Gpu gpu_;
+  Properties properties_;
+  std::vector<Lane> lanes_;
+  Stream allocator_stream_;
+  Owned<cudaMemPool_t, cudaMemPoolDestroy> allocator_;
+};
+
+}  // namespace
+
+absl::StatusOr<Backend> OpenCudaBackend(const BackendOptions& options) {
+  int count = 0;
+  int driver_version = 0;
+  if (cudaDriverGetVersion(&driver_version) == cudaSuccess && driver_version == 0) {
+    return absl::NotFoundError("no usable GPU: no NVIDIA driver is installed");
+  }
+  if (const absl::Status found = Check(cudaGetDeviceCount(&count), "no usable GPU"); !found.ok()) {
+    return absl::NotFoundError(found.message());
+  }
+
+  Backend backend;
+  std::vector<std::string> too_old;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    int major = 0;
+    if (cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal) == cudaSuccess &&
+        major < 8) {
+      too_old.push_back(absl::StrCat("cuda:", ordinal, " is older than sm_80"));
+      continue;
+    }
+    auto driver = std::make_unique<CudaDriver>(ordinal, options.streams);
+    QUANTD_RETURN_IF_ERROR(Annotate(driver->Open(options), absl::StrCat("cuda:", ordinal)));
+    backend.drivers.push_back(std::move(driver));
+  }
+  if (backend.drivers.empty()) {
+    return absl::NotFoundError(absl::StrCat("no usable GPU: ", absl::StrJoin(too_old, ", ")));
+  }
+
+  void* pool = nullptr;
+  QUANTD_RETURN_IF_ERROR(Check(cudaHostAlloc(&pool, options.pool_bytes, cudaHostAllocPortable),
+                               absl::StrCat("pinning ", options.pool_bytes, " bytes for the pool")));
+  backend.pool_memory.reset(static_cast<uint8_t*>(pool), cudaFreeHost);
+  return backend;
+}
+
+}  // namespace quantd::server

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <absl/status/status.h>
+#include <absl/strings/cord.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "server/backend/budget.h"
+#include "server/engine/plan.h"
+
+namespace quantd::server {
+
+// The input of one operation that has arrived and not yet gone to the device. It checks the order
+// of chunks, and keeps them as the references that they came in.
+class Inbox {
+ public:
+  // Bytes beyond `allowance` count against `reorder`, when Settle is called.
+  Inbox(const std::vector<Plan::Place>& inputs, int64_t allowance, Budget& reorder);
+
+  absl::Status Add(const std::string& part, uint64_t offset, absl::Cord data);
+
+  // Parts are numbered as in the plan.
+  int64_t taken(size_t part) const { return parts_[part].taken; }
+  int64_t available(size_t part) const { return static_cast<int64_t>(parts_[part].waiting.size()); }
+  // The payload's one copy on the host.
+  void Take(size_t part, int64_t bytes, uint8_t* out);
+
+  // Call when nothing more can be taken until more arrives. Fails if too much is waiting.
+  absl::Status Settle();
+
+  // INVALID_ARGUMENT, naming a part that is short, unless all the input has arrived.
+  absl::Status CheckComplete() const;
+  bool complete() const { return missing_ == 0; }
+
+ private:
+  struct Stream {
+    std::string name;
+    int64_t bytes = 0;
+    int64_t taken = 0;
+    absl::Cord waiting = {};
+
+    int64_t received() const { return taken + static_cast<int64_t>(waiting.size()); }
+  };
+
+  std::vector<Stream> parts_;
+  int64_t missing_ = 0;
+  int64_t allowance_;
+  Budget::Claim excess_;
+};
+
+}  // namespace quantd::server
