@@ -1,0 +1,8 @@
+add_library(quantd_client channel.cc client.cc io.cc transfer.cc)
+add_library(quantd::client ALIAS quantd_client)
+target_include_directories(quantd_client PUBLIC include)
+target_link_libraries(quantd_client
+  PUBLIC quantd_format absl::span absl::status absl::statusor absl::strings absl::time
+  PRIVATE quantd_proto absl::synchronization)
+
+add_subdirectory(cli)

@@ -1,0 +1,26 @@
+#include <absl/strings/match.h>
+#include <absl/strings/str_join.h>
+
+#include "client/cli/commands.h"
+#include "client/cli/report.h"
+#include "common/status.h"
+
+namespace quantd::cli {
+
+absl::Status Info(const Server& server) {
+  QUANTD_ASSIGN_OR_RETURN(const ServerInfo info, server.client.GetInfo(server.Call()));
+  std::vector<Row> rows = {{"version", info.version}};
+  for (const ServerInfo::Device& device : info.devices) {
+    rows.push_back({"device " + device.id,
+                    absl::StrCat(device.description, "; ", FormatBytes(device.memory_used_bytes),
+                                 " of ", FormatBytes(device.memory_limit_bytes), " in use")});
+  }
+  rows.push_back({"schemes", absl::StrJoin(info.schemes, " ")});
+  for (const auto& [name, value] : info.limits) {
+    rows.push_back({name, absl::EndsWith(name, "_bytes") ? FormatBytes(value) : absl::StrCat(value)});
+  }
+  PrintTable("ll", rows);
+  return absl::OkStatus();
+}
+
+}  // namespace quantd::cli

@@ -1,0 +1,141 @@
+// quantctl's arguments.
+#include <absl/strings/ascii.h>
+
+#include <CLI/CLI.hpp>
+#include <functional>
+#include <iostream>
+
+#include "client/cli/commands.h"
+#include "common/status.h"
+
+namespace quantd::cli {
+namespace {
+
+// An option that the format layer parses.
+template <class Target, class Parser>
+CLI::Option* AddParsed(CLI::App& command, const std::string& flag, Target& target, Parser parse,
+                       const std::string& help) {
+  const auto assign = [&target, flag, parse](const std::string& text) {
+    const auto value = Checked([&] { return parse(absl::AsciiStrToLower(text)); });
+    if (!value.ok()) throw CLI::ValidationError(flag, std::string(value.status().message()));
+    target = *value;
+  };
+  return command.add_option_function<std::string>(flag, assign, help);
+}
+
+template <class Target>
+CLI::Option* AddScheme(CLI::App& command, Target& target, const std::string& help) {
+  return AddParsed(command, "--scheme", target, format::ParseSpec, help)->type_name("SPEC");
+}
+
+void AddDType(CLI::App& command, std::optional<DType>& target, const std::string& help) {
+  AddParsed(command, "--dtype", target, DTypeNamed, help)->type_name("TYPE");
+}
+
+constexpr const char* kHintHelp = "What a file from another library does not record";
+
+void Define(CLI::App& command, QuantizeArgs& args) {
+  command.add_option("IN", args.in, "A safetensors file")->required();
+  command.add_option("OUT", args.out, "The file to write")->required();
+  AddScheme(command, args.scheme, "Such as affine:bits=4,group=64 or nf4")->required();
+  command.add_option("--include", args.include, "Quantize these tensors only, whatever their rank")
+      ->type_name("REGEX")
+      ->allow_extra_args(false);
+  command.add_option("--exclude", args.exclude, "Leave these tensors as they are")
+      ->type_name("REGEX")
+      ->allow_extra_args(false);
+  command.add_flag("--skip-error", args.skip_error, "Do not dequantize again to measure the error");
+}
+
+void Define(CLI::App& command, DequantizeArgs& args) {
+  command.add_option("IN", args.in, "A safetensors file with quantized tensors")->required();
+  command.add_option("OUT", args.out, "The file to write")->required();
+  AddScheme(command, args.hints.scheme, kHintHelp);
+  AddDType(command, args.hints.dtype, "f32, f16 or bf16, for formats whose scales do not fix it");
+}
+
+void Define(CLI::App& command, MatmulArgs& args) {
+  command.add_option("WEIGHTS", args.weights, "A safetensors file with quantized weights")->required();
+  command.add_option("X", args.x, "A safetensors file with the activations")->required();
+  command.add_option("OUT", args.out, "The file to write, with one tensor, y")->required();
+  command.add_option("--weight", args.weight, "The weights' name, if there are several");
+  command.add_option("--input", args.input, "The activations' name, if there are several");
+  command.add_option("--bias", args.bias, "A tensor of WEIGHTS to add to each row");
+  command.add_option("--input-stats", args.input_stats, "For i8 activations, their statistics in X");
+  command.add_flag("--transpose,!--no-transpose", args.transpose,
+                   "Weights are [N, K] (the default), or [K, N]");
+  command.add_option_function<float>(
+      "--threshold", [&args](float value) { args.threshold = value; },
+      "With int8 weights, the activations' outlier threshold");
+  AddScheme(command, args.scheme, kHintHelp);
+  AddDType(command, args.dtype, "The type of y");
+}
+
+void Define(CLI::App& command, BenchArgs& args) {
+  AddScheme(command, args.scheme, "By default affine:bits=4,group=64");
+  command.add_option("--mib", args.sizes_mib, "Tensor sizes")
+      ->delimiter(',')
+      ->check(CLI::Range(1, 1 << 20))
+      ->capture_default_str();
+  command.add_option("--concurrency", args.concurrency, "Numbers of callers")
+      ->delimiter(',')
+      ->check(CLI::Range(1, 1024))
+      ->capture_default_str();
+  command.add_option("--repeat", args.repeat, "Calls by each caller")
+      ->check(CLI::Range(1, 1 << 20))
+      ->capture_default_str();
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("Quantizes, dequantizes and multiplies safetensors files on a quantd server.",
+               "quantctl");
+  app.set_version_flag("--version", "quantctl " QUANTD_VERSION);
+  app.require_subcommand(1)->fallthrough();
+  ClientOptions options;
+  double timeout = 0;
+  app.add_option("--server", options.address)->type_name("ADDR[,ADDR...]")->capture_default_str();
+  app.add_option("--timeout", timeout, "Seconds for each call; by default there is no limit")
+      ->check(CLI::PositiveNumber);
+
+  std::function<absl::Status(const Server&)> chosen = Info;
+  const auto add = [&]<class Args>(const char* name, const char* help,
+                                   absl::Status (*run)(const Server&, const Args&)) {
+    auto args = std::make_shared<Args>();
+    CLI::App& command = *app.add_subcommand(name, help);
+    Define(command, *args);
+    command.callback([&chosen, args, run] {
+      chosen = [args, run](const Server& server) { return run(server, *args); };
+    });
+  };
+  app.add_subcommand("info", "Show the server's devices, schemes and limits");
+  add("quantize", "Quantize a file's matrices", Quantize);
+  add("dequantize", "Restore a file's quantized tensors", Dequantize);
+  add("matmul", "Multiply activations by quantized weights", Matmul);
+  add("bench", "Measure a server's throughput and latency", Bench);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+
+  const absl::StatusOr<Client> client = Client::Create(options);
+  const absl::Status status =
+      client.ok() ? chosen({*client, timeout > 0 ? absl::Seconds(timeout) : absl::InfiniteDuration()})
+                  : client.status();
+  if (status.ok()) return 0;
+  std::cout.flush();
+  std::cerr << "quantctl: " << status.message() << '\n';
+  return 1;
+}
+
+}  // namespace
+}  // namespace quantd::cli
+
+int main(int argc, char** argv) {
+  try {
+    return quantd::cli::Main(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "quantctl: " << error.what() << '\n';
+    return 1;
+  }
+}

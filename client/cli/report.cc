@@ -1,0 +1,93 @@
+#include "client/cli/report.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <absl/time/clock.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <iostream>
+
+namespace quantd::cli {
+namespace {
+
+constexpr const char* kEraseLine = "\r\033[K";
+
+// Names come from files, and must not steer the terminal.
+std::string Printable(std::string text) {
+  std::replace_if(text.begin(), text.end(), absl::ascii_iscntrl, '?');
+  return text;
+}
+
+// In characters of UTF-8.
+size_t Width(const std::string& text) {
+  return std::count_if(text.begin(), text.end(), [](char c) { return (c & 0xc0) != 0x80; });
+}
+
+}  // namespace
+
+void PrintTable(const std::string& align, const std::vector<Row>& rows) {
+  std::vector<size_t> widths(align.size());
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
+  }
+  for (const Row& row : rows) {
+    std::string line;
+    for (size_t i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - Width(row[i]), ' ');
+      absl::StrAppend(&line, align[i] == 'r' ? padding + row[i] : row[i] + padding, "  ");
+    }
+    std::cout << absl::StripTrailingAsciiWhitespace(Printable(line)) << '\n';
+  }
+}
+
+std::string FormatBytes(int64_t bytes) {
+  if (bytes < 1024) return absl::StrCat(bytes, " B");
+  auto size = static_cast<double>(bytes) / 1024;
+  const char* unit = "KMGTP";
+  for (; size >= 1024 && unit[1] != 0; ++unit) size /= 1024;
+  return absl::StrFormat("%.1f %ciB", size, *unit);
+}
+
+std::string FormatRate(int64_t bytes, absl::Duration time) {
+  const double seconds = std::max(absl::ToDoubleSeconds(time), 1e-9);
+  return absl::StrFormat("%.0f MB/s", static_cast<double>(bytes) / seconds / 1e6);
+}
+
+std::string FormatTensor(const TensorInfo& tensor) {
+  return absl::StrCat(std::string(Name(tensor.dtype)), " ", ToString(tensor.shape));
+}
+
+ProgressBar::ProgressBar(int64_t total) : visible_(isatty(STDERR_FILENO) != 0), total_(total) {}
+
+ProgressBar::~ProgressBar() {
+  if (visible_) std::cerr << kEraseLine;
+}
+
+CallOptions ProgressBar::Track(CallOptions call, const std::string& label, int64_t work) {
+  const auto before = static_cast<double>(std::exchange(assigned_, assigned_ + work));
+  if (!visible_) return call;
+  call.progress = [this, label, before, work](const Progress& progress) {
+    const auto moved = static_cast<double>(progress.bytes_sent + progress.bytes_received);
+    const auto all = static_cast<double>(progress.bytes_to_send + progress.bytes_to_receive);
+    Draw(label, (before + static_cast<double>(work) * moved / std::max(all, 1.0)) /
+                    std::max(static_cast<double>(total_), 1.0));
+  };
+  return call;
+}
+
+void ProgressBar::Draw(const std::string& label, double done) {
+  constexpr size_t kCells = 30;
+  if (absl::Now() - drawn_ < absl::Milliseconds(50)) return;
+  drawn_ = absl::Now();
+  std::string bar(static_cast<size_t>(done * kCells), '#');
+  bar.resize(kCells, '-');
+  const std::string line = absl::StrFormat("[%s] %3.0f%% %s", bar, done * 100, Printable(label));
+  winsize window{};
+  const bool sized = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0;
+  std::cerr << kEraseLine << line.substr(0, sized ? window.ws_col - 1 : 79) << std::flush;
+}
+
+}  // namespace quantd::cli
