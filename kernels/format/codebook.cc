@@ -91,8 +91,8 @@ Codebook Codebook::Build(std::span<const float> table) {
   }
 
   const auto rank_of = [&](float y) {
-    return static_cast<int32_t>(
-        std::lower_bound(book.midpoints, book.midpoints + table.size(), y) - book.midpoints);
+    return static_cast<int32_t>(std::lower_bound(book.midpoints, book.midpoints + table.size(), y) -
+                                book.midpoints);
   };
   for (int bin = 0; bin < kBins; ++bin) {
     const Range range = BinRange(bin);

@@ -12,7 +12,8 @@ void RequireFloat(std::string_view scheme, const TensorInfo& tensor) {
 void RequireRank(std::string_view scheme, const TensorInfo& tensor, size_t least, size_t most) {
   if (tensor.shape.size() >= least && tensor.shape.size() <= most) return;
   Reject(scheme, ": shape ", ToString(tensor.shape), " must have ",
-         least == most ? "exactly " : "at least ", least, least == 1 ? " dimension" : " dimensions");
+         least == most ? "exactly " : "at least ", least,
+         least == 1 ? " dimension" : " dimensions");
 }
 
 void RequireFilledRows(std::string_view scheme, const TensorInfo& tensor) {

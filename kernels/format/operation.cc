@@ -88,8 +88,9 @@ void CheckTypes(const MatmulOp& op) {
   if (op.bias) RequireFloat("bias", {*op.bias, {}});
   if (op.output == DType::kI32) {
     Require(op.x.dtype == DType::kI8 && !op.bias, "output: dtype i32 needs i8 x and no bias");
-    Require(Cols(op.x.shape) <= kInt8SafeDepth, "output: dtype i32 could overflow at K=",
-            Cols(op.x.shape), "; the limit is ", kInt8SafeDepth);
+    Require(Cols(op.x.shape) <= kInt8SafeDepth,
+            "output: dtype i32 could overflow at K=", Cols(op.x.shape), "; the limit is ",
+            kInt8SafeDepth);
   } else {
     RequireFloat("output", {OutputType(op), {}});
   }

@@ -128,8 +128,7 @@ struct Affine {
       passes.Spans(
           format::AffineEncoder<T, kBits>{
               {}, out.part<T>(1), out.part<T>(2), recipe == Recipe::kMinMax},
-          values,
-          format::SpanGrid{out.elements(), group, out.part<uint8_t>(0), group * kBits / 8});
+          values, format::SpanGrid{out.elements(), group, out.part<uint8_t>(0), group * kBits / 8});
     };
     format::VisitWidth<2, 3, 4, 5, 6, 8>(bits, run);
   }

@@ -36,8 +36,7 @@ struct BlockwiseEncoder : EncoderDefaults {
 
   QUANTD_HD Params Choose(Range range, bool short_span) const {
     const float floored = Max(range.amax(), 1e-38F);
-    return {short_span ? floored : range.amax(), 1.0F / floored, short_span,
-            table->steps,
+    return {short_span ? floored : range.amax(), 1.0F / floored, short_span, table->steps,
             table->code_of_rank};
   }
 
@@ -47,8 +46,8 @@ struct BlockwiseEncoder : EncoderDefaults {
   }
 
   QUANTD_HD uint32_t Encode(float x, const Params& params) const {
-    const uint32_t rank =
-        table->Rank(params.divide ? x / params.absmax : x * params.inverse, kOneStep ? 1 : params.steps);
+    const uint32_t rank = table->Rank(params.divide ? x / params.absmax : x * params.inverse,
+                                      kOneStep ? 1 : params.steps);
     return kBits == 8 ? rank : static_cast<uint32_t>(params.code_of_rank >> (4 * rank)) & 15;
   }
 
@@ -131,7 +130,8 @@ enum class BlockwiseKind : uint8_t { kDynamic, kNf4, kFp4 };
 }  // namespace format
 
 // Parts: `codes` (u8 in the tensor's shape, or u8 [ceil(n/2), 1] with the high nibble first) and
-// `absmax` f32 [blocks]. When nested, `absmax` is u8, with `nested_absmax` f32 and `offset` f32 [1].
+// `absmax` f32 [blocks]. When nested, `absmax` is u8, with `nested_absmax` f32 and `offset` f32
+// [1].
 template <format::BlockwiseKind kKind>
 struct Blockwise {
   static constexpr int kBits = kKind == format::BlockwiseKind::kDynamic ? 8 : 4;
@@ -225,8 +225,9 @@ struct Blockwise {
     if (!nested) return;
 
     const double* sum = offset ? nullptr : Sum(absmax, blocks, passes);
-    passes.ForEach(format::Max<int64_t>(blocks, 1),
-                   format::CenterScales{absmax, blocks, sum, offset.value_or(0), out.part<float>(3)});
+    passes.ForEach(
+        format::Max<int64_t>(blocks, 1),
+        format::CenterScales{absmax, blocks, sum, offset.value_or(0), out.part<float>(3)});
     passes.Spans(format::BlockwiseEncoder<8, false>{{}, out.part<float>(2), tables + 1},
                  static_cast<const float*>(absmax),
                  format::SpanGrid{blocks, nested_block(), out.part<uint8_t>(1), nested_block()});

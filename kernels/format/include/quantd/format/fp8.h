@@ -107,7 +107,8 @@ struct Fp8Decoder {
 
 }  // namespace format
 
-// Parts: `codes` e4m3 in the tensor's shape; `scales` T [1], [..., 1] or [ceil(N/128), ceil(K/128)].
+// Parts: `codes` e4m3 in the tensor's shape; `scales` T [1], [..., 1] or [ceil(N/128),
+// ceil(K/128)].
 struct Fp8 {
   static constexpr std::string_view kName = "fp8";
 

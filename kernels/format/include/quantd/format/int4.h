@@ -64,7 +64,7 @@ enum class Int4Packing : uint8_t { kCompressedTensors, kGptq, kAwq };
 
 // Codes by output (row) and input (col), in any of the three packings.
 struct Int4Codes {
-  static constexpr int bits = 4;  // NOLINT(readability-identifier-naming): as in CodeStream
+  static constexpr int bits = 4;
 
   const uint32_t* words;
   Int4Packing packing;

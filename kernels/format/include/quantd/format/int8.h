@@ -44,9 +44,7 @@ struct Int8OutlierEncoder : Int8Encoder {
 
   float threshold;
 
-  QUANTD_HD float Observe(float x) const {
-    return fabsf(x) >= threshold && IsFinite(x) ? 0.0F : x;
-  }
+  QUANTD_HD float Observe(float x) const { return fabsf(x) >= threshold && IsFinite(x) ? 0.0F : x; }
 };
 
 // The steps of the outlier passes: each takes one column of a band of rows.

@@ -72,8 +72,12 @@ template <class Passes>
 Int8Layer PrepareInt8Layer(const MatmulTask& task, Passes& passes) {
   const Dense& dense = task.dense;
   const Storage& weights = task.weights.storage;
-  Int8Layer layer{dense,         static_cast<const int8_t*>(dense.x), weights.part<int8_t>(0),
-                  dense.x_stats, weights.part<float>(1),              nullptr};
+  Int8Layer layer{dense,
+                  static_cast<const int8_t*>(dense.x),
+                  weights.part<int8_t>(0),
+                  dense.x_stats,
+                  weights.part<float>(1),
+                  nullptr};
   if (dense.x_dtype == DType::kI8) return layer;
 
   const auto& scheme = std::get<Int8>(task.weights.scheme);

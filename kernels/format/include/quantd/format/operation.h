@@ -34,6 +34,7 @@ struct MatmulOp {
   std::optional<DType> output = {};
 };
 
+// Later releases add alternatives, so give a visitor a generic case.
 using Operation = std::variant<QuantizeOp, DequantizeOp, MatmulOp>;
 
 // What crosses the wire for an operation.

@@ -26,7 +26,9 @@ struct RowField {
 #ifdef __CUDA_ARCH__
     if constexpr (std::is_same_v<U, F16>) {
       // ptxas 13.0 compiles a byte store of a single converted half as a conversion to an integer.
-      value.bits = static_cast<uint16_t>(BitCast<uint32_t>(__floats2half2_rn(0.0F, x)) >> 16);
+      uint32_t pair = 0;
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0F));
+      value.bits = static_cast<uint16_t>(pair >> 16);
     }
 #endif
     memcpy(base + row * stride, &value, sizeof(U));

@@ -80,9 +80,8 @@ concept Writable = requires(const S scheme, const Storage storage, DryPasses pas
 } || requires { typename S::Element; };
 
 template <class S>
-concept Decodable = requires(const S scheme, const Storage storage) {
-  scheme.template Decoder<float>(storage);
-};
+concept Decodable =
+    requires(const S scheme, const Storage storage) { scheme.template Decoder<float>(storage); };
 
 // Calls `f(scheme, T{})` with the matrix's format and the C++ type of its values.
 template <class F>
