@@ -1,7 +1,7 @@
 set(portable_sources
-  dequantize.cu dispatch.cu matmul_f32.cu matmul_int8.cu matmul_packed.cu matmul_tiled.cu
-  prepack.cu quantize.cu)
-set(hopper_sources matmul_hopper_bf16.cu matmul_hopper_f16.cu tensor_map.cu)
+  dequantize.cu dispatch.cu matmul_f32.cu matmul_int8.cu matmul_narrow.cu matmul_packed.cu
+  matmul_tiled.cu prepack.cu quantize.cu)
+set(hopper_sources matmul_hopper_bf16.cu matmul_hopper_f16.cu matmul_hopper_int8.cu tensor_map.cu)
 
 add_library(quantd_cuda_kernels matmul_plan.cc ${portable_sources} ${hopper_sources})
 target_link_libraries(quantd_cuda_kernels PUBLIC quantd_format quantd_internal CUDA::cudart_static)

@@ -197,7 +197,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   int rest = mine;
   for (; rest < fast; rest += stride) {
 #pragma unroll
-    for (int i = 0; i < 8; i += 16 / sizeof(T)) CopyAsync(stage + rest + i, in + rest + i);
+    for (int i = 0; i < 8; i += 16 / sizeof(T))
+      CopyAsync(SharedAddress(stage + rest + i), in + rest + i);
   }
   CommitCopies();
   Range range{INFINITY, -INFINITY};
@@ -252,8 +253,9 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int64_t col = left + threadIdx.x % (kSide / 8) * 8;
   const auto first = [&](int i) { return (row + i * kRowStep) * cols + col; };
   const auto count = [&](int i) {
-    return row + i * kRowStep < rows ? static_cast<int>(max(min(cols - col, int64_t{8}), int64_t{0}))
-                                     : 0;
+    return row + i * kRowStep < rows
+               ? static_cast<int>(max(min(cols - col, int64_t{8}), int64_t{0}))
+               : 0;
   };
 
   Octet<T> octets[kOctets];
@@ -269,7 +271,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
   const Range range = TeamRange(RangeOf(encoder, octets), kBlockThreads);
   if (!range.finite()) {
-    for (int i = 0; i < kOctets; ++i) ReportNotFinite(values, first(i), first(i) + count(i), 1, fault);
+    for (int i = 0; i < kOctets; ++i)
+      ReportNotFinite(values, first(i), first(i) + count(i), 1, fault);
     return;
   }
   const auto params = encoder.Choose(range, false);

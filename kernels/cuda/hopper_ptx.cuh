@@ -7,38 +7,35 @@
 
 namespace quantd::cuda {
 
-// An mbarrier. A phase ends when all its arrivals, and all the bytes announced, have come.
-class Barrier {
- public:
-  __device__ __forceinline__ void Init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+// An mbarrier, by its shared address. A phase ends when all its arrivals, and all the bytes
+// announced, have come.
+struct Barrier {
+  uint32_t address;
+
+  __device__ __forceinline__ void Init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
                  : "memory");
   }
   // Makes Init visible to the copy engine.
   __device__ __forceinline__ static void Publish() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
-  __device__ __forceinline__ void Arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  __device__ __forceinline__ void Arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
-  __device__ __forceinline__ void ArriveExpecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
-                 "r"(bytes)
+  __device__ __forceinline__ void ArriveExpecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
   }
   // Waits for the end of the phase whose number has this parity.
-  __device__ __forceinline__ void Await(uint32_t parity) {
+  __device__ __forceinline__ void Await(uint32_t parity) const {
     asm volatile(
         "{\n.reg .pred done;\nagain:\n"
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra again;\n}" ::"r"(address()),
+        "@!done bra again;\n}" ::"r"(address),
         "r"(parity)
         : "memory");
   }
-  __device__ __forceinline__ uint32_t address() const { return SharedAddress(&state_); }
-
- private:
-  uint64_t state_;
 };
 
 // A position in a ring of stages, with the parity of the lap.
@@ -46,40 +43,55 @@ struct RingCursor {
   int stage = 0;
   uint32_t lap = 0;
 
-  __device__ __forceinline__ void Advance(int stages) {
-    if (++stage == stages) {
-      stage = 0;
+  __device__ __forceinline__ void Advance(int stages, int by = 1) {
+    stage += by;
+    if (stage >= stages) {
+      stage -= stages;
       lap ^= 1;
     }
   }
 };
 
-__device__ __forceinline__ void CopyBulk(void* shared, const void* global, int bytes,
-                                         Barrier& done) {
+__device__ __forceinline__ void CopyBulk(uint32_t shared, const void* global, int bytes,
+                                         Barrier done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(SharedAddress(shared)),
-      "l"(global), "r"(bytes), "r"(done.address())
+          "r"(shared),
+      "l"(global), "r"(bytes), "r"(done.address)
       : "memory");
 }
 
 // Copies one box of a matrix. What lies outside the matrix arrives as zeros.
-__device__ __forceinline__ void CopyBox(void* shared, const CUtensorMap& map, int row, int col,
-                                        Barrier& done) {
+__device__ __forceinline__ void CopyBox(uint32_t shared, const CUtensorMap& map, int row, int col,
+                                        Barrier done) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3}], [%4];" ::"r"(SharedAddress(shared)),
-      "l"(&map), "r"(col), "r"(row), "r"(done.address())
+      "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared),
+      "l"(&map), "r"(col), "r"(row), "r"(done.address)
       : "memory");
+}
+
+// Starts to fetch a map, which the first copy would otherwise wait for.
+__device__ __forceinline__ void Prefetch(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 // Describes a row-major matrix for CopyBox, in boxes of `box_rows` by 128 bytes, swizzled.
 cudaError_t MapMatrix(const void* values, int element_bytes, int64_t rows, int64_t cols,
                       int box_rows, CUtensorMap& map);
 
-// A barrier for the first `threads` threads of the block only.
-__device__ __forceinline__ void SyncFirst(int threads) {
-  asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
+// A barrier for the first kThreads threads of the block only. Each count has a barrier of its own.
+template <int kThreads>
+__device__ __forceinline__ void SyncFirst() {
+  static_assert(kThreads % 256 == 0);
+  asm volatile("bar.sync %0, %1;" ::"n"(kThreads / 256), "n"(kThreads) : "memory");
+}
+
+// A barrier for the cluster that orders no memory, so it does not wait for stores to land.
+__device__ __forceinline__ void ClusterFarewell() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::
+                   : "memory");
 }
 
 // Hands registers from one warpgroup of a block to another. All four warps must call it.
@@ -93,13 +105,15 @@ __device__ __forceinline__ void GrowRegisters() {
 }
 
 // wgmma's view of rows of 128 swizzled bytes. Adding 2 moves it 32 bytes along the rows.
-__device__ __forceinline__ uint64_t SwizzledOperand(const void* shared) {
+__device__ __forceinline__ uint64_t SwizzledOperand(uint32_t shared) {
   constexpr uint64_t kEightRows = uint64_t{8 * 128 / 16} << 32;
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  return (SharedAddress(shared) & 0x3ffff) / 16 | uint64_t{1} << 16 | kEightRows | kSwizzle128;
+  return (shared & 0x3ffff) / 16 | uint64_t{1} << 16 | kEightRows | kSwizzle128;
 }
 
-__device__ __forceinline__ void BeginWgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void BeginWgmma() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
 __device__ __forceinline__ void CommitWgmma() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
@@ -165,6 +179,24 @@ __device__ __forceinline__ void Wgmma(float (&sums)[kCount], const uint32_t (&a)
   QUANTD_WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
   QUANTD_WGMMA(128, 64, "{%64, %65, %66, %67}, %68")
   QUANTD_WGMMA(256, 128, "{%128, %129, %130, %131}, %132")
+}
+
+#define QUANTD_WGMMA_INT8(tokens, count, operands)                                         \
+  if constexpr (kCount == (count)) {                                                       \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k32.s32.s8.s8"               \
+                 " {" QUANTD_NAMES_##count "}, " operands ", 1;"                           \
+                 : QUANTD_SUMS_##count("+r", 0)                                            \
+                 : "l"(a), "l"(b));                                                        \
+  }
+
+// The same for 32 int8 values of K, with both operands in shared memory.
+template <int kCount>
+__device__ __forceinline__ void WgmmaInt8(int32_t (&sums)[kCount], uint64_t a, uint64_t b) {
+  QUANTD_WGMMA_INT8(16, 8, "%8, %9")
+  QUANTD_WGMMA_INT8(32, 16, "%16, %17")
+  QUANTD_WGMMA_INT8(64, 32, "%32, %33")
+  QUANTD_WGMMA_INT8(128, 64, "%64, %65")
+  QUANTD_WGMMA_INT8(256, 128, "%128, %129")
 }
 // clang-format on
 

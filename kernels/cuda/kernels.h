@@ -3,11 +3,15 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <cstdint>
 
 #include "quantd/format/task.h"
 
 namespace quantd::cuda {
+
+// The most blocks in a cluster that every Hopper GPU allows.
+inline constexpr int kMaxCluster = 8;
 
 // What the choice of a launch depends on, besides the problem.
 struct Gpu {
@@ -16,6 +20,9 @@ struct Gpu {
   int shared_bytes = 0;
   // Whether to use the kernels that need sm_90a. Clear it to force the portable ones.
   bool hopper = false;
+  // On Hopper, how many clusters of each size run at once. A cluster lies within one group of
+  // multiprocessors, so the larger sizes leave some idle.
+  std::array<int, kMaxCluster + 1> clusters = {};
 };
 
 // Describes the current device. Fails if the kernels cannot run on it.

@@ -19,6 +19,13 @@ __global__ void __launch_bounds__(kBlockThreads) ForEachKernel(int64_t count, co
   if (GlobalThread() < count) body(GlobalThread());
 }
 
+inline cudaLaunchAttribute ClusterOf(unsigned blocks) {
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {blocks, 1, 1};
+  return cluster;
+}
+
 struct LaunchShape {
   int64_t blocks = 0;
   int threads = kBlockThreads;
@@ -52,9 +59,7 @@ class Launcher : public format::ScratchArena {
         Note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
       }
     }
-    cudaLaunchAttribute cluster{};
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+    cudaLaunchAttribute cluster = ClusterOf(shape.cluster);
     const cudaLaunchConfig_t config{dim3(shape.blocks),
                                     dim3(shape.threads),
                                     static_cast<size_t>(shape.shared_bytes),

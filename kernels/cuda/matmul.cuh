@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/matmul_plan.h"
+#include "quantd/format/int8_layer.h"
 
 namespace quantd::cuda {
 
@@ -33,9 +34,9 @@ struct TileGrid {
     return format::CeilDiv(m, tokens) * tiles_n * splits;
   }
 
-  __device__ __forceinline__ BlockWork Mine() const {
-    const uint32_t tile = blockIdx.x / splits;
-    const int split = static_cast<int>(blockIdx.x - tile * splits);
+  __device__ __forceinline__ BlockWork WorkOf(uint32_t block) const {
+    const uint32_t tile = block / splits;
+    const int split = static_cast<int>(block - tile * splits);
     return {split, tile % tiles_n, tile / tiles_n, int64_t{split} * steps + min(split, longer),
             steps + (split < longer ? 1 : 0)};
   }
@@ -51,7 +52,8 @@ struct SumSink {
   int64_t n;
   int splits;
 
-  SumSink(const Finish& last, const format::Dense& dense, const MatmulPlan& plan, Launcher& launcher)
+  SumSink(const Finish& last, const format::Dense& dense, const MatmulPlan& plan,
+          Launcher& launcher)
       : finish(last),
         partial(launcher.Scratch<Sum>(plan.partial_sums(dense))),
         m(dense.m),
@@ -82,6 +84,8 @@ using FloatSink = SumSink<float, format::Dense>;
 
 template <class T>
 void LaunchHopper(const format::MatmulTask& task, const MatmulPlan& plan, Launcher& launcher);
+void LaunchHopperInt8(const format::Int8Layer& layer, const MatmulPlan& plan, Launcher& launcher);
+void LaunchNarrow(const format::MatmulTask& task, const MatmulPlan& plan, Launcher& launcher);
 void LaunchPacked(const format::MatmulTask& task, const MatmulPlan& plan, Launcher& launcher);
 void LaunchTiled(const format::MatmulTask& task, const MatmulPlan& plan, Launcher& launcher);
 void LaunchF32(const format::MatmulTask& task, const MatmulPlan& plan, Launcher& launcher);

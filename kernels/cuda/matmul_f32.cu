@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   __shared__ alignas(16) float x_tile[kDepth][kPlainTile + 4];
   __shared__ alignas(16) float w_tile[kDepth][kPlainTile + 4];
   const format::Dense& dense = sink.finish;
-  const BlockWork work = grid.Mine();
+  const BlockWork work = grid.WorkOf(blockIdx.x);
   const int64_t top = int64_t{work.tile_m} * kPlainTile;
   const int64_t left = int64_t{work.tile_n} * kPlainTile;
   const int thread = threadIdx.x;
@@ -26,12 +26,13 @@ __global__ void __launch_bounds__(kBlockThreads)
   float sums[4][4] = {};
   for (int step = 0; step < work.steps; ++step) {
     const int64_t k = (work.first_step + step) * kDepth;
-    const Octet<T> w =
-        DecodeOctet<T>(decoder, across ? dense.k : dense.n, across ? dense.n : dense.k,
-                       across ? k + stage_k : left + stage_n, across ? left + stage_n : k + stage_k);
+    const Octet<T> w = DecodeOctet<T>(
+        decoder, across ? dense.k : dense.n, across ? dense.n : dense.k,
+        across ? k + stage_k : left + stage_n, across ? left + stage_n : k + stage_k);
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < 8; ++i) w_tile[stage_k + (across ? 0 : i)][stage_n + (across ? i : 0)] = w[i];
+    for (int i = 0; i < 8; ++i)
+      w_tile[stage_k + (across ? 0 : i)][stage_n + (across ? i : 0)] = w[i];
 #pragma unroll 2
     for (int i = thread; i < kPlainTile * kDepth; i += kBlockThreads) {
       const int64_t row = top + i / kDepth;

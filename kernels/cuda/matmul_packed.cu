@@ -16,15 +16,15 @@ __global__ void __launch_bounds__(kSlabThreads)
   constexpr int kDepth = kStages<Unpacker, kTokens>;
   extern __shared__ uint4 shared[];
   const format::Dense& dense = sink.finish;
-  const BlockWork work = grid.Mine();
+  const BlockWork work = grid.WorkOf(blockIdx.x);
   const int64_t top = int64_t{work.tile_m} * kTokens;
+  const int slab = threadIdx.x / kWarp;
   const int chunk_bytes = layout.chunk_bytes();
-  const auto stage_of = [&](int step) {
-    return reinterpret_cast<uint8_t*>(shared) + step % kDepth * (X::kBytes + chunk_bytes);
-  };
+  const uint32_t ring = SharedAddress(shared);
+  const auto offset_of = [&](int step) { return step % kDepth * (X::kBytes + chunk_bytes); };
   const auto request = [&](int step) {
     if (step < work.steps) {
-      uint8_t* stage = stage_of(step);
+      const uint32_t stage = ring + offset_of(step);
       const uint8_t* chunk =
           packed + (work.tile_n * layout.steps + work.first_step + step) * chunk_bytes;
       for (int at = threadIdx.x * 16; at < chunk_bytes; at += kSlabThreads * 16) {
@@ -43,20 +43,20 @@ __global__ void __launch_bounds__(kSlabThreads)
 
 #pragma unroll 1
   for (int step = 0; step < kDepth - 1; ++step) request(step);
-  const SharedTable table = ShareTable<Unpacker, 1>(tables);
+  const SharedTable table = ShareTable<Unpacker, 1>(tables, kSlabThreads);
+  LaneWeights<Unpacker> weights(ring + X::kBytes, slab, layout.sets_log2, table);
+  const LaneTokens<kTokens> tokens(ring);
   float sums[kTokens / 2] = {};
   for (int step = 0; step < work.steps; ++step) {
     AwaitCopies<kDepth - 2>();
     __syncthreads();
     request(step + kDepth - 1);
-    const uint8_t* stage = stage_of(step);
-    MultiplyStep<kTokens>(LaneWeights<Unpacker>(stage + X::kBytes, layout.sets_log2, table), stage,
-                          sums);
+    MultiplyStep(weights, offset_of(step), tokens, offset_of(step), sums);
   }
 #pragma unroll
   for (int i = 0; i < kTokens / 2; ++i) {
     sink.Put(work.split, top + TokenOfSum(i),
-             int64_t{work.tile_n} * PackedLayout::kRows + OutputOfSum(i), sums[i]);
+             int64_t{work.tile_n} * PackedLayout::kRows + slab * 16 + OutputOfSum(i), sums[i]);
   }
 }
 
@@ -68,7 +68,8 @@ void LaunchPacked(const format::MatmulTask& task, const MatmulPlan& plan, Launch
   const TileGrid grid(layout.blocks, layout.steps, plan.splits);
   VisitUnpacker(task.weights, layout.bits, [&]<class Unpacker>(Unpacker, const auto&) {
     format::VisitWidth<16, 64>(plan.tokens, [&]<int kTokens>() {
-      const int bytes = kStages<Unpacker, kTokens> * (XTile<kTokens>::kBytes + layout.chunk_bytes());
+      const int bytes =
+          kStages<Unpacker, kTokens> * (XTile<kTokens>::kBytes + layout.chunk_bytes());
       launcher.Launch(PackedKernel<Unpacker, kTokens>,
                       {grid.Blocks(task.dense.m, kTokens), kSlabThreads, bytes},
                       static_cast<const uint8_t*>(task.packed), layout, task.weights.storage.tables,

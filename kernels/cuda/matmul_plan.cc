@@ -10,8 +10,6 @@ namespace {
 using format::CeilDiv;
 using Kernel = MatmulPlan::Kernel;
 
-// The most blocks in a cluster that every Hopper GPU allows.
-constexpr int kMaxCluster = 8;
 // Barriers, a small table, alignment, and what the driver keeps for each block.
 constexpr int kSharedOverhead = 3 * 1024;
 
@@ -30,29 +28,47 @@ int SplitsFor(int64_t tiles, int64_t steps, int64_t wanted) {
   return static_cast<int>(std::clamp<int64_t>(splits, 1, 32));
 }
 
-// Tiles of up to 64 tokens leave room for a second block on the multiprocessor.
-int BlocksPerMultiprocessor(int tokens) { return tokens <= 64 ? 2 : 1; }
-
-// An estimate in clock cycles. The constants are fits to `quantd_bench --sweep` on an H100.
+// An estimate in microseconds. The constants are fits to `bench/run.py sweep` on an H100.
 double HopperCost(const Gpu& gpu, const format::Dense& dense, const MatmulPlan& plan) {
-  const int64_t blocks = plan.packed.blocks * CeilDiv(dense.m, plan.tokens) * plan.splits;
-  const auto steps = static_cast<double>(CeilDiv(plan.packed.steps, plan.splits));
-  const auto turns = static_cast<double>(CeilDiv(blocks, gpu.multiprocessors));
-  const double step = std::max(8.0 * plan.tokens, 400 + 4.0 * plan.tokens);
-  const double ends = 2000 + 20.0 * plan.tokens + (plan.splits > 1 ? 500 + 20.0 * plan.tokens : 0);
-  const double waves = std::ceil(turns / BlocksPerMultiprocessor(plan.tokens));
-  const double memory = static_cast<double>(plan.packed.bytes()) / 1700;
-  return std::max(turns * steps * step, memory) + waves * ends + 0.1 * turns * steps * step;
+  const bool int8 = plan.packed.bits == 0;
+  const int64_t tiles = CeilDiv(dense.n, PackedLayout::kRows) * CeilDiv(dense.m, plan.tokens);
+  const auto waves = static_cast<double>(CeilDiv(tiles, gpu.clusters.at(plan.splits)));
+  const auto steps =
+      static_cast<double>(CeilDiv(dense.k, int64_t{PackedLayout::kDepth} * plan.splits));
+  // Unpacking or loading bounds a narrow tile's step, and the tensor cores a wide one's.
+  const double step = int8 ? 0.4 + 0.0017 * plan.tokens
+                           : std::max(0.28 + 0.0028 * plan.tokens, 0.0046 * plan.tokens);
+  const double streaming =
+      static_cast<double>(int8 ? dense.n * dense.k : plan.packed.bytes()) / 2.9e6;
+  const double ending = plan.splits > 1 ? 3.5 + 0.02 * plan.tokens : 0.5;
+  // The two never overlap fully, so more multiprocessors help even a plan that memory bounds.
+  const double computing = waves * steps * step;
+  return std::max(computing, streaming) + 0.1 * computing + waves * ending +
+         (plan.splits > 1 ? 0 : 2.5);
 }
 
-MatmulPlan BestHopperPlan(const Gpu& gpu, const format::MatmulTask& task) {
-  MatmulPlan best;
+// The narrow kernel starts sooner and spreads more evenly, but each of its blocks reads all of x.
+bool PrefersNarrow(const Gpu& gpu, const format::MatmulTask& task,
+                   const std::optional<MatmulPlan>& hopper) {
+  const format::Dense& dense = task.dense;
+  if (CeilDiv(dense.n, kNarrowSlabs * 16) <= gpu.multiprocessors && dense.k <= 8192) return true;
+  if (!hopper) return dense.m <= 8;
+  // Only the Hopper kernel has room for an 8-bit table without bank conflicts.
+  if (dense.m > 4 || std::holds_alternative<Blockwise8>(task.weights.scheme)) return false;
+  // At 2 bits arithmetic sets the pace, and with so few rows the narrow kernel has less of it.
+  const int64_t blocks = hopper->packed.blocks * hopper->splits;
+  const int64_t places = format::RoundUp(blocks, gpu.multiprocessors);
+  return hopper->packed.bits == 2 || hopper->splits > 2 || blocks * 5 < places * 4;
+}
+
+std::optional<MatmulPlan> BestHopperPlan(const Gpu& gpu, const format::MatmulTask& task) {
+  std::optional<MatmulPlan> best;
   double best_cost = INFINITY;
   for (const int tokens : {16, 32, 64, 128, 256}) {
-    for (int splits = 1; splits <= kMaxCluster; splits *= 2) {
-      const MatmulPlan plan = HopperPlan(gpu, task, tokens, splits);
-      if (plan.stages == 0) continue;
-      const double cost = HopperCost(gpu, task.dense, plan);
+    for (const int splits : {1, 2, 3, 4, 6, 8}) {
+      const auto plan = HopperPlan(gpu, task, tokens, splits);
+      if (!plan) continue;
+      const double cost = HopperCost(gpu, task.dense, *plan);
       if (cost < best_cost) {
         best = plan;
         best_cost = cost;
@@ -85,23 +101,56 @@ PackedLayout PackedLayoutOf(const format::Matrix& weights) {
   return layout;
 }
 
-MatmulPlan HopperPlan(const Gpu& gpu, const format::MatmulTask& task, int tokens, int splits) {
-  MatmulPlan plan{Kernel::kHopper, tokens, splits, 0, PackedLayoutFor(task)};
-  // The widest tile is built for 4-bit weights only.
-  if (splits > plan.packed.steps || (tokens == 256 && plan.packed.bits != 4)) return plan;
+std::optional<MatmulPlan> NarrowPlan(const Gpu& gpu, const format::MatmulTask& task, int warps) {
+  const PackedLayout packed = PackedLayoutFor(task);
+  const int64_t m = task.dense.m;
+  if (packed.bits == 0 || m > 16) return std::nullopt;
+  const int bytes = 2 * warps * NarrowStageBytes(packed, static_cast<int>(m));
+  if (bytes + kSharedOverhead > gpu.shared_bytes) return std::nullopt;
+  return MatmulPlan{Kernel::kNarrow, m <= 8 ? 8 : 16, warps, 2, packed};
+}
+
+std::optional<MatmulPlan> HopperPlan(const Gpu& gpu, const format::MatmulTask& task, int tokens,
+                                     int splits) {
+  constexpr int kDepth = PackedLayout::kDepth;
+  const format::Dense& dense = task.dense;
+  const PackedLayout packed = PackedLayoutFor(task);
+  // TMA counts in 32 bits.
+  if (!gpu.hopper || std::max(dense.m, dense.n) > INT32_MAX / 2 ||
+      splits > CeilDiv(dense.k, kDepth)) {
+    return std::nullopt;
+  }
+  int stage = 0;
+  if (format::IsInt8Layer(task)) {
+    // TMA needs rows that start on 16 bytes, and the sums are int32.
+    if (dense.k % 16 != 0 || dense.k > format::kInt8SafeDepth) return std::nullopt;
+    stage = (tokens + PackedLayout::kRows) * kDepth;
+  } else {
+    // The widest tile is built for 4-bit weights only.
+    if (packed.bits == 0 || (tokens == 256 && packed.bits != 4)) return std::nullopt;
+    stage = tokens * kDepth * 2 + packed.chunk_bytes();
+  }
   const bool wide_table = std::holds_alternative<Blockwise8>(task.weights.scheme);
-  const int stage = tokens * PackedLayout::kDepth * 2 + plan.packed.chunk_bytes();
-  const int room = gpu.shared_bytes / BlocksPerMultiprocessor(tokens) - kSharedOverhead -
+  const int teams = packed.bits == 0 ? 1 : UnpackingTeams(tokens);
+  const int room = gpu.shared_bytes - kSharedOverhead - TeamSumBytes(teams, tokens) -
                    (wide_table ? kWideTableBytes : 0);
-  if (room / stage >= 2) plan.stages = std::min(room / stage, 8);
-  return plan;
+  // Each team has stages of its own, and at least two.
+  const int stages = std::min(room / stage, kMaxStages) / teams * teams;
+  if (stages < 2 * teams || gpu.clusters.at(splits) == 0) return std::nullopt;
+  return MatmulPlan{Kernel::kHopper, tokens, splits, stages, packed};
 }
 
 MatmulPlan PlanMatmul(const Gpu& gpu, const format::MatmulTask& task) {
   const format::Dense& dense = task.dense;
+  const std::optional<MatmulPlan> hopper = BestHopperPlan(gpu, task);
+  if (PrefersNarrow(gpu, task, hopper)) {
+    for (const int warps : {8, 4}) {
+      if (const auto narrow = NarrowPlan(gpu, task, warps)) return *narrow;
+    }
+  }
+  if (hopper) return *hopper;
   const PackedLayout packed = PackedLayoutFor(task);
   if (packed.bits != 0) {
-    if (gpu.hopper && dense.m <= INT32_MAX / 2) return BestHopperPlan(gpu, task);
     const int tokens = dense.m <= 16 ? 16 : 64;
     const int64_t tiles = packed.blocks * CeilDiv(dense.m, tokens);
     return {Kernel::kPacked, tokens, SplitsFor(tiles, packed.steps, 3L * gpu.multiprocessors), 0,
@@ -111,7 +160,7 @@ MatmulPlan PlanMatmul(const Gpu& gpu, const format::MatmulTask& task) {
   int splits = SplitsFor(tiles, CeilDiv(dense.k, 128), 8L * gpu.multiprocessors);
   Kernel kernel = UsesTensorCores(task) ? Kernel::kTiled : Kernel::kF32;
   if (format::IsInt8Layer(task)) {
-    kernel = Kernel::kTiledInt8;
+    kernel = Kernel::kTiled;
     // Each split sums in int32, and the splits are added in int64.
     splits = std::max(splits, static_cast<int>(CeilDiv(dense.k, format::kInt8SafeDepth / 2)));
   }

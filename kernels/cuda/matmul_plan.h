@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "kernels/cuda/kernels.h"
 
@@ -11,7 +12,7 @@ namespace quantd::cuda {
 // kDepth inputs, padded with zeros, and a row of chunks is contiguous. A chunk holds:
 //
 //   codes    [8 slabs of 16 rows][bits / 2 pieces][32 lanes][16 bytes]
-//   params   [sets][8 slabs][8 rows][this row, and the row 8 below], one word each
+//   params   [sets][8 slabs][8 groups of 4 lanes][the group's 2 rows], one word each
 //
 // A lane's codes are those of its tensor-core A fragments, in order, with the two codes of a
 // register 16 bits apart. So a chunk is one linear copy, and a lane unpacks with masks alone.
@@ -26,6 +27,12 @@ struct PackedLayout {
   int64_t blocks = 0;
   int64_t steps = 0;
 
+  // Which of a slab's rows a group of lanes has. In this order, a lane ends up with four adjacent
+  // outputs when its warp transposes the sums.
+  QUANTD_HD static int RowInSlab(int group, int second) {
+    return group / 2 * 4 + second * 2 + group % 2;
+  }
+
   QUANTD_HD int code_bytes() const { return kRows * kDepth * bits / 8; }
   QUANTD_HD int chunk_bytes() const { return code_bytes() + (kRows * 4 << sets_log2); }
   int64_t bytes() const { return blocks * steps * chunk_bytes(); }
@@ -35,12 +42,14 @@ PackedLayout PackedLayoutOf(const format::Matrix& weights);
 
 struct MatmulPlan {
   enum class Kernel : uint8_t {
-    // Packed weights, unpacked in registers: with TMA, wgmma and clusters, or with mma.sync.
+    // Packed weights and a few rows of x: warps that stream on their own.
+    kNarrow,
+    // Packed weights, or int8 on both sides: TMA, wgmma and clusters.
     kHopper,
+    // Packed weights on any other GPU.
     kPacked,
     // Weights as they are stored, in any format and either orientation, through shared memory.
     kTiled,
-    kTiledInt8,
     // Where either side is f32, or the two sides' types differ.
     kF32,
   };
@@ -48,27 +57,48 @@ struct MatmulPlan {
   Kernel kernel = Kernel::kF32;
   // Rows of x in one block's tile.
   int tokens = 0;
-  // Blocks that share a tile by splitting K. Their sums are added in a fixed order.
+  // Blocks that share a tile by splitting K; in the narrow kernel, warps. Their sums are added in a
+  // fixed order.
   int splits = 1;
   // Depth of the Hopper kernel's pipeline.
   int stages = 0;
   PackedLayout packed;
 
-  // Hopper's blocks add their sums inside a cluster; the others leave them in scratch.
+  // The first two kernels add their sums in shared memory; the others leave them in scratch.
   int64_t partial_sums(const format::Dense& dense) const {
-    return kernel == Kernel::kHopper || splits == 1 ? 0 : splits * dense.m * dense.n;
+    return kernel == Kernel::kNarrow || kernel == Kernel::kHopper || splits == 1
+               ? 0
+               : splits * dense.m * dense.n;
   }
 };
 
 // The side of the tile of the kernels that read weights as they are stored.
 inline constexpr int kPlainTile = 64;
+inline constexpr int kMaxStages = 8;
 // The Hopper kernel keeps a copy of an 8-bit codebook for each lane.
 inline constexpr int kWideTableBytes = 256 * 32 * 4;
 
+// With few tokens, unpacking sets the pace, and eight warps cannot hide its latencies. So two teams
+// of eight take the stages in turn, and add their sums through this much shared memory.
+QUANTD_HD constexpr int UnpackingTeams(int tokens) { return tokens <= 64 ? 2 : 1; }
+QUANTD_HD constexpr int TeamSumBytes(int teams, int tokens) {
+  return (teams - 1) * tokens * PackedLayout::kRows * 4;
+}
+
+// A block of the narrow kernel has this many slabs. Each of its warps has two stages, which hold
+// the slabs' share of a chunk and then the step's rows of x, padded to spread them over the banks.
+inline constexpr int kNarrowSlabs = 2;
+inline constexpr int kNarrowRowBytes = PackedLayout::kDepth * 2 + 16;
+QUANTD_HD int NarrowStageBytes(const PackedLayout& layout, int m) {
+  return layout.chunk_bytes() / 8 * kNarrowSlabs + m * kNarrowRowBytes;
+}
+
 MatmulPlan PlanMatmul(const Gpu& gpu, const format::MatmulTask& task);
 
-// The Hopper plan with a given tile and split, and as many stages as then fit; none if two do not.
-MatmulPlan HopperPlan(const Gpu& gpu, const format::MatmulTask& task, int tokens, int splits);
+// The plans among which PlanMatmul chooses, or none if one does not suit the problem or the GPU.
+std::optional<MatmulPlan> NarrowPlan(const Gpu& gpu, const format::MatmulTask& task, int warps);
+std::optional<MatmulPlan> HopperPlan(const Gpu& gpu, const format::MatmulTask& task, int tokens,
+                                     int splits);
 
 // Runs a given plan, for tests and tuning.
 cudaError_t Run(const format::MatmulTask& task, const MatmulPlan& plan, const Context& context);

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kTiledThreads)
   // A ninth vector in each row keeps ldmatrix free of bank conflicts.
   __shared__ uint4 x_tile[kPlainTile][9];
   __shared__ uint4 w_tile[kPlainTile][9];
-  const BlockWork work = grid.Mine();
+  const BlockWork work = grid.WorkOf(blockIdx.x);
   const int64_t top = int64_t{work.tile_m} * kPlainTile;
   const int64_t left = int64_t{work.tile_n} * kPlainTile;
   const int lane = threadIdx.x % kWarp;
@@ -65,16 +65,16 @@ __global__ void __launch_bounds__(kTiledThreads)
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       uint32_t a[2][4];
-      LoadMatrices(a[0], &x_tile[warp_m + lane % 16][2 * j + lane / 16]);
-      LoadMatrices(a[1], &x_tile[warp_m + 16 + lane % 16][2 * j + lane / 16]);
+      LoadMatrices(a[0], SharedAddress(&x_tile[warp_m + lane % 16][2 * j + lane / 16]));
+      LoadMatrices(a[1], SharedAddress(&x_tile[warp_m + 16 + lane % 16][2 * j + lane / 16]));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int n = warp_n + 16 * half + lane / 16 * 8;
         uint32_t b[4];
         if (across) {
-          LoadMatricesTransposed(b, &w_tile[16 * j + lane % 16][n / 8]);
+          LoadMatricesTransposed(b, SharedAddress(&w_tile[16 * j + lane % 16][n / 8]));
         } else {
-          LoadMatrices(b, &w_tile[n + lane % 8][2 * j + lane / 8 % 2]);
+          LoadMatrices(b, SharedAddress(&w_tile[n + lane % 8][2 * j + lane / 8 % 2]));
         }
 #pragma unroll
         for (int i = 0; i < 2; ++i) {

@@ -56,18 +56,26 @@ __device__ __forceinline__ uint32_t CodeOf(const Codes& codes, uint64_t octet, i
   return static_cast<uint32_t>(octet >> (i * codes.bits)) & ((1U << codes.bits) - 1);
 }
 
+// Eight codes that share their parameters, rounded to T.
+template <class T, class Decoder>
+__device__ __forceinline__ Octet<T> DecodeCodes(const Decoder& decoder, uint64_t octet,
+                                                const typename Decoder::Params& params) {
+  float values[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] = decoder.Value(CodeOf(decoder.codes, octet, i), params);
+  return Octet<T>::Narrow(values);
+}
+
 // Decodes eight values of a row, from a column that is a multiple of 8, and rounds them to T.
 // Those outside the matrix are 0.
 template <class T, class Decoder>
 __device__ __forceinline__ Octet<T> DecodeOctet(const Decoder& decoder, int64_t rows, int64_t cols,
                                                 int64_t row, int64_t col) {
-  float values[8] = {};
   if (row < rows && col + 8 <= cols && decoder.SpanLeft(row, col) >= 8) {
-    const uint64_t octet = decoder.codes.Octet(row, col);
-    const auto params = decoder.ParamsAt(row, col);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] = decoder.Value(CodeOf(decoder.codes, octet, i), params);
-  } else if (row < rows) {
+    return DecodeCodes<T>(decoder, decoder.codes.Octet(row, col), decoder.ParamsAt(row, col));
+  }
+  float values[8] = {};
+  if (row < rows) {
     // Rare, so kept small: a rolled loop, which shifts the array to keep it in registers.
 #pragma unroll 1
     for (int64_t at = col; at < col + 8; ++at) {

@@ -25,15 +25,16 @@ struct XTile {
   }
 };
 
-// Copies a codebook to shared memory, kCopies times over so that lanes meet in no bank. The block
-// must pass a barrier before it uses the result.
+// Copies a codebook to shared memory, kCopies times over so that lanes meet in no bank. The first
+// `threads` threads call it, and must pass a barrier before they use the result.
 template <class Unpacker, int kCopies>
-__device__ __forceinline__ SharedTable ShareTable(const void* tables) {
+__device__ __forceinline__ SharedTable ShareTable(const void* tables, int threads) {
   if constexpr (Unpacker::kUsesTable) {
     constexpr int kWords = kCopies << Unpacker::kBits;
     __shared__ float table[kWords];
     const float* values = static_cast<const format::Codebook*>(tables)->values;
-    for (int i = threadIdx.x; i < kWords; i += blockDim.x) table[i] = values[i / kCopies];
+#pragma unroll 8
+    for (int i = threadIdx.x; i < kWords; i += threads) table[i] = __ldg(values + i / kCopies);
     static_assert(kCopies == 1 || kCopies == kWarp);
     return {reinterpret_cast<const uint8_t*>(table + threadIdx.x % kCopies), kCopies == 1 ? 2 : 7};
   } else {
@@ -41,62 +42,94 @@ __device__ __forceinline__ SharedTable ShareTable(const void* tables) {
   }
 }
 
-// A lane's share of one chunk. It is unpacked in quarters: two fragments, or 32 values of K.
-template <class Unpacker>
+// Unpacks a lane's share of a chunk, or of a piece of a chunk with kCount slabs. It goes in
+// quarters: two fragments, or 32 values of K.
+template <class Unpacker, int kCount = kSlabs>
 class LaneWeights {
  public:
-  __device__ __forceinline__ LaneWeights(const uint8_t* chunk, int sets_log2, SharedTable table)
-      : codes_(reinterpret_cast<const uint4*>(chunk) + threadIdx.x / kWarp * (kBits / 2) * kWarp +
-               threadIdx.x % kWarp),
-        params_(reinterpret_cast<const uint2*>(chunk + kSlabThreads * kBits * 8) + threadIdx.x / 4),
-        sets_log2_(sets_log2),
-        table_(table) {}
+  // `first` is the shared address of the first stage's chunk.
+  __device__ __forceinline__ LaneWeights(uint32_t first, int slab, int sets_log2, SharedTable table)
+      : codes_(Keep(first + slab * kSlabBytes + threadIdx.x % kWarp * 16)), table_(table) {
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const int set = quarter << sets_log2 >> 2;
+      params_[quarter] =
+          Keep(first + kCount * (kSlabBytes + set * 64) + slab * 64 + threadIdx.x % kWarp / 4 * 8);
+    }
+  }
 
-  // Call with quarters 0 to 3, in order, from an unrolled loop.
-  __device__ __forceinline__ void Unpack(int quarter, uint32_t (&fragments)[2][4]) {
-    constexpr int kPairs = 16 / kBits;
-    if (quarter * 8 % (4 * kPairs) == 0) piece_ = codes_[quarter * 8 / (4 * kPairs) * kWarp];
-    const uint2 params = params_[(quarter << sets_log2_ >> 2) * (kSlabThreads / 4)];
-    const uint32_t words[4] = {piece_.x, piece_.y, piece_.z, piece_.w};
+  // Call with quarters 0 to 3, in order, from an unrolled loop. The chunk lies `offset` bytes after
+  // the first, and the slab `further` after the constructor's.
+  __device__ __forceinline__ void Unpack(uint32_t offset, int quarter, uint32_t (&fragments)[2][4],
+                                         int further = 0) {
+    constexpr int kPairs = 16 / Unpacker::kBits;
+    uint32_t (&words)[4] = words_[further];
+    if (quarter * 8 % (4 * kPairs) == 0) {
+      LoadShared(words,
+                 codes_ + offset + further * kSlabBytes + quarter * 8 / (4 * kPairs) * kWarp * 16);
+    }
+    uint32_t params[2];
+    LoadShared(params, params_[quarter] + offset + further * 64);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int pair = quarter * 8 + i;
-      fragments[i / 4][i % 4] = Unpacker::Unpack(words[pair / kPairs % 4], pair % kPairs,
-                                                 i % 2 == 0 ? params.x : params.y, table_);
+      fragments[i / 4][i % 4] =
+          Unpacker::Unpack(words[pair / kPairs % 4], pair % kPairs, params[i % 2], table_);
     }
   }
 
  private:
-  static constexpr int kBits = Unpacker::kBits;
+  static constexpr int kSlabBytes = 16 * PackedLayout::kDepth * Unpacker::kBits / 8;
 
-  const uint4* codes_;
-  const uint2* params_;
-  int sets_log2_;
+  uint32_t codes_;
+  uint32_t params_[4];
   SharedTable table_;
-  uint4 piece_;
+  uint32_t words_[kNarrowSlabs][4];
 };
 
-// Sum i of a thread belongs to this output of the tile, and to this token.
+// Sum i of a thread belongs to this output of its slab, and to this token.
 __device__ __forceinline__ int OutputOfSum(int i) {
-  return threadIdx.x / kWarp * 16 + threadIdx.x % kWarp / 4 + i / 2 % 2 * 8;
+  return PackedLayout::RowInSlab(threadIdx.x % kWarp / 4, i / 2 % 2);
 }
 __device__ __forceinline__ int TokenOfSum(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
+// A lane's addresses for ldmatrix in an XTile.
+template <int kTokens>
+class LaneTokens {
+ public:
+  // `first` is the shared address of the first stage's tile.
+  __device__ __forceinline__ explicit LaneTokens(uint32_t first) {
+    const int lane = threadIdx.x % kWarp;
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      rows_[i] = Keep(first + XTile<kTokens>::Offset(lane % 8, 4 * i + lane / 8));
+  }
+
+  // A quarter's two B fragments for a group of 8 tokens, from the tile `offset` bytes on.
+  __device__ __forceinline__ void Load(uint32_t offset, int quarter, int group,
+                                       uint32_t (&b)[4]) const {
+    LoadMatrices(b, rows_[quarter % 2] + offset + quarter / 2 * XTile<kTokens>::kPanelBytes +
+                        group * 8 * 128);
+  }
+
+ private:
+  uint32_t rows_[2];
+};
+
 // The step with mma.sync.
 template <int kTokens, class Unpacker>
-__device__ __forceinline__ void MultiplyStep(LaneWeights<Unpacker> weights, const uint8_t* x_tile,
+__device__ __forceinline__ void MultiplyStep(LaneWeights<Unpacker>& weights, uint32_t w_offset,
+                                             const LaneTokens<kTokens>& tokens, uint32_t x_offset,
                                              float (&sums)[kTokens / 2]) {
   using T = typename Unpacker::Value;
-  const int lane = threadIdx.x % kWarp;
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
     uint32_t a[2][4];
-    weights.Unpack(quarter, a);
+    weights.Unpack(w_offset, quarter, a);
 #pragma unroll
     for (int group = 0; group < kTokens / 8; ++group) {
       uint32_t b[4];
-      LoadMatrices(b, x_tile + group * 8 * 128 +
-                          XTile<kTokens>::Offset(lane % 8, quarter * 4 + lane / 8));
+      tokens.Load(x_offset, quarter, group, b);
       Mma<T>(sums + 4 * group, a[0], b[0], b[1]);
       Mma<T>(sums + 4 * group, a[1], b[2], b[3]);
     }

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     format::StoreAligned(&codes[row][col], bytes);
   }
   for (int i = threadIdx.x; i < kRows << layout.sets_log2; i += kBlockThreads) {
-    const int64_t row = top + i % kRows / 16 * 16 + i % 16 / 2 + i % 2 * 8;
+    const int64_t row = top + i % kRows / 16 * 16 + PackedLayout::RowInSlab(i % 16 / 2, i % 2);
     const int64_t col = left + i / kRows * (kDepth >> layout.sets_log2);
     reinterpret_cast<uint32_t*>(chunk + layout.code_bytes())[i] =
         row < rows && col < cols ? Unpacker::Pack(decoder.ParamsAt(row, col)) : 0;
@@ -46,10 +46,10 @@ __global__ void __launch_bounds__(kBlockThreads)
     uint32_t words[4] = {};
 #pragma unroll
     for (int i = 0; i < 4 * kPairs; ++i) {
-      // Register r of fragment f: rows lane/4 and 8 below, columns 2 * (lane%4) and 8 further.
+      // A fragment's registers: the lane's two rows, at column 2 * (lane % 4) and then 8 further.
       const int fragment = piece * kPairs + i / 4;
-      const uint8_t* pair =
-          &codes[slab * 16 + lane / 4 + i % 2 * 8][fragment * 16 + i % 4 / 2 * 8 + lane % 4 * 2];
+      const uint8_t* pair = &codes[slab * 16 + PackedLayout::RowInSlab(lane / 4, i % 2)]
+                                  [fragment * 16 + i % 4 / 2 * 8 + lane % 4 * 2];
       words[i / kPairs] |= (pair[0] | uint32_t{pair[1]} << 16) << (i % kPairs * kBits);
     }
     reinterpret_cast<uint4*>(chunk)[(slab * (kBits / 2) + piece) * kWarp + lane] = {

@@ -16,40 +16,68 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Copies 16 bytes past the registers and L1, or writes 16 zeros if `wanted` is false.
-__device__ __forceinline__ void CopyAsync(void* shared, const void* global, bool wanted = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
-               "l"(global), "r"(wanted ? 16 : 0)
+// Keeps a value in a register. Left alone, the assembler works addresses out anew in every turn of
+// a loop, and in these loops every instruction costs bandwidth. The whole warp must call it.
+__device__ __forceinline__ uint32_t Keep(uint32_t value) {
+  return __shfl_sync(kAllLanes, value, threadIdx.x % kWarp);
+}
+
+__device__ __forceinline__ void LoadShared(uint32_t (&out)[2], uint32_t address) {
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(out[0]), "=r"(out[1])
+               : "r"(address)
                : "memory");
 }
-__device__ __forceinline__ void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void LoadShared(uint32_t (&out)[4], uint32_t address) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(address)
+               : "memory");
+}
+
+// Copies 16 bytes past the registers and L1, or writes 16 zeros if `wanted` is false.
+__device__ __forceinline__ void CopyAsync(uint32_t shared, const void* global, bool wanted = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+               "r"(wanted ? 16 : 0)
+               : "memory");
+}
+__device__ __forceinline__ void CommitCopies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
 template <int kPending>
 __device__ __forceinline__ void AwaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // Loads four 8x8 matrices of 16-bit values. Lane i names row i % 8 of matrix i / 8.
-__device__ __forceinline__ void LoadMatrices(uint32_t (&out)[4], const void* row) {
+__device__ __forceinline__ void LoadMatrices(uint32_t (&out)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-               : "r"(SharedAddress(row))
+               : "r"(row)
                : "memory");
 }
-__device__ __forceinline__ void LoadMatricesTransposed(uint32_t (&out)[4], const void* row) {
+__device__ __forceinline__ void LoadMatricesTransposed(uint32_t (&out)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-               : "r"(SharedAddress(row))
+               : "r"(row)
                : "memory");
+}
+
+// Transposes an 8x8 matrix of 16-bit values, of which lane i holds row i / 4, columns 2 (i % 4) on.
+__device__ __forceinline__ uint32_t TransposeMatrix(uint32_t pair) {
+  uint32_t out = 0;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(out) : "r"(pair));
+  return out;
 }
 
 // sums[16x8] += a[16 rows of 32 bytes] * b[8 rows of 32 bytes]^T, on the tensor cores. The three
 // element types lay their bytes out alike.
 template <class T, class Sum>
 __device__ __forceinline__ void Mma(Sum* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define QUANTD_MMA(shape_and_types, sum)                                                     \
-  asm("mma.sync.aligned." shape_and_types                                                    \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                     \
-      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])                               \
+#define QUANTD_MMA(shape_and_types, sum)                                 \
+  asm("mma.sync.aligned." shape_and_types                                \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, format::F16>) {
     QUANTD_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");

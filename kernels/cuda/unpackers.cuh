@@ -168,7 +168,8 @@ void VisitUnpacker(const format::Matrix& weights, int bits, const F& f) {
     if constexpr (!std::is_same_v<U, T>) {
       return;
     } else if constexpr (std::is_same_v<Decoder, format::AffineDecoder<T>>) {
-      format::VisitWidth<2, 4, 8>(bits, [&]<int kBits>() { f(AffineUnpacker<T, kBits>{}, decoder); });
+      format::VisitWidth<2, 4, 8>(bits,
+                                  [&]<int kBits>() { f(AffineUnpacker<T, kBits>{}, decoder); });
     } else if constexpr (std::is_same_v<Decoder, format::RowwiseDecoder<T>>) {
       format::VisitWidth<2, 4, 8>(bits,
                                   [&]<int kBits>() { f(RowwiseUnpacker<T, kBits>{}, decoder); });
