@@ -3,6 +3,8 @@ target_link_libraries(quantd_cpu_kernels PUBLIC quantd_format quantd_internal Th
                                          PRIVATE hwy::hwy)
 # No float operation here is meant to trap or to set errno. Saying so lets selects vectorize.
 target_compile_options(quantd_cpu_kernels PRIVATE -O3 -fno-trapping-math -fno-math-errno)
+# GCC would merge the turns of an outer loop, and so spoil the vector loop inside it.
+target_compile_options(quantd_cpu_kernels PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-loop-unroll-and-jam>)
 # Each instruction set is another copy of every kernel. AVX2, AVX-512 and the baseline are enough.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(quantd_cpu_kernels PRIVATE

@@ -7,9 +7,10 @@
 #endif
 
 #include <algorithm>
-#include <cstring>
+#include <optional>
 
 #include "kernels/cpu/simd_inl.h"
+#include "quantd/format/blockwise.h"
 #include "quantd/format/int4.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -55,14 +56,34 @@ HWY_NOINLINE inline void Unpack(const format::CodeStream& codes, int64_t row, in
   for (i += bulk; i < count; ++i) out[i] = codes.At(row, col + i);
 }
 
+// The codes as a stream, if they are stored as one.
+inline std::optional<format::CodeStream> AsStream(const format::CodeStream& codes) { return codes; }
+inline std::optional<format::CodeStream> AsStream(const format::Int4Codes& codes) {
+  if (codes.packing != format::Int4Packing::kCompressedTensors) return std::nullopt;
+  return format::CodeStream{reinterpret_cast<const uint8_t*>(codes.words), codes.pitch * 32, 4};
+}
+
 HWY_NOINLINE inline void Unpack(const format::Int4Codes& codes, int64_t row, int64_t col,
                                 int64_t count, uint8_t* out) {
-  if (codes.packing == format::Int4Packing::kCompressedTensors) {
-    Unpack(format::CodeStream{reinterpret_cast<const uint8_t*>(codes.words), codes.pitch * 32, 4},
-           row, col, count, out);
+  if (const auto stream = AsStream(codes)) {
+    Unpack(*stream, row, col, count, out);
     return;
   }
   for (int64_t i = 0; i < count; ++i) out[i] = codes.At(row, col + i);
+}
+
+// The compiler would look a table up one value at a time.
+HWY_INLINE void DecodeTableStep(const format::BlockwiseDecoder& decoder, const uint8_t* codes,
+                                int64_t count, float absmax, float* out) {
+  const Floats d;
+  const hn::RebindToSigned<Floats> words;
+  const hn::Rebind<uint8_t, Floats> bytes;
+  for (int64_t i = 0; i < count; i += static_cast<int64_t>(hn::Lanes(d))) {
+    const auto index = hn::PromoteTo(words, hn::LoadU(bytes, codes + i));
+    const auto entries = decoder.codes.bits == 4 ? Lookup16(decoder.values, index)
+                                                 : hn::GatherIndex(d, decoder.values, index);
+    hn::StoreU(hn::Mul(entries, hn::Set(d, absmax)), d, out + i);
+  }
 }
 
 // Writes up to kDecodeRun values, not yet rounded to the tensor's type.
@@ -77,7 +98,11 @@ HWY_NOINLINE void DecodeRun(const Decoder decoder, int64_t row, int64_t col, int
     const auto params = decoder.ParamsAt(row, col + i);
     const int64_t end = i + std::min(count - i, decoder.SpanLeft(row, col + i));
     for (; i + kStep <= end; i += kStep) {
-      for (int64_t j = 0; j < kStep; ++j) out[i + j] = decoder.Value(codes[i + j], params);
+      if constexpr (std::is_same_v<Decoder, format::BlockwiseDecoder>) {
+        DecodeTableStep(decoder, codes + i, kStep, params.absmax, out + i);
+      } else {
+        for (int64_t j = 0; j < kStep; ++j) out[i + j] = decoder.Value(codes[i + j], params);
+      }
     }
     for (; i < end; ++i) out[i] = decoder.Value(codes[i], params);
   }

@@ -10,6 +10,7 @@
 #include "kernels/cpu/decode_inl.h"
 #include "kernels/cpu/encode_inl.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/nibbles_inl.h"
 #include "quantd/format/int8_layer.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -122,11 +123,7 @@ template <class T, class Decoder>
 RunReader MakeReader(const Decoder& decoder) {
   return [decoder](int64_t row, int64_t col, int64_t count, float* out) HWY_ATTR {
     DecodeRun(decoder, row, col, count, out);
-    if constexpr (!std::is_same_v<T, float>) {
-      HWY_ALIGN T rounded[kDecodeRun];
-      NarrowArray(out, count, rounded);
-      WidenArray(rounded, count, out);
-    }
+    RoundArray<T>(out, count);
   };
 }
 
@@ -143,6 +140,7 @@ void FloatMatmul(const format::MatmulTask& task, EncodePasses& passes) {
   format::VisitFloat(dense.x_dtype, [&]<class T>(T /*tag*/) {
     WidenAll(static_cast<const T*>(dense.x), dense.m * dense.k, x, passes.threads());
   });
+  if (task.transpose && MultiplyNibbles(task, x, passes.threads())) return;
   RunReader read;
   format::VisitDecoder(task.weights, [&]<class T>(const auto& decoder, T /*tag*/) {
     read = MakeReader<T>(decoder);

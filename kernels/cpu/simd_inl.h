@@ -54,6 +54,37 @@ HWY_INLINE void NarrowArray(const float* HWY_RESTRICT in, int64_t count, T* HWY_
   for (; i < count; ++i) out[i] = format::Narrow<T>(in[i]);
 }
 
+// Rounds to T in place.
+template <class T>
+HWY_INLINE void RoundArray(float* values, int64_t count) {
+  int64_t i = 0;
+  if constexpr (kNativeF16 && std::is_same_v<T, format::F16>) {
+    const Floats d;
+    const hn::Rebind<hwy::float16_t, Floats> halves;
+    const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+    for (; i + lanes <= count; i += lanes) {
+      hn::StoreU(hn::PromoteTo(d, hn::DemoteTo(halves, hn::LoadU(d, values + i))), d, values + i);
+    }
+  }
+  for (; i < count; ++i) values[i] = format::RoundTo<T>(values[i]);
+}
+
+// table[index], for indices below 16: by shuffles, where 16 floats fit in two registers.
+HWY_INLINE hn::Vec<Floats> Lookup16(const float* table, hn::Vec<hn::RebindToSigned<Floats>> index) {
+  const Floats d;
+  const hn::RebindToSigned<Floats> words;
+  if constexpr (hn::MaxLanes(d) == 16) {
+    return hn::TableLookupLanes(hn::LoadU(d, table), hn::IndicesFromVec(d, index));
+  } else if constexpr (hn::MaxLanes(d) == 8) {
+    const auto low = hn::IndicesFromVec(d, hn::And(index, hn::Set(words, 7)));
+    return hn::IfThenElse(hn::RebindMask(d, hn::Gt(index, hn::Set(words, 7))),
+                          hn::TableLookupLanes(hn::LoadU(d, table + 8), low),
+                          hn::TableLookupLanes(hn::LoadU(d, table), low));
+  } else {
+    return hn::GatherIndex(d, table, index);
+  }
+}
+
 // Finds a Range through integer keys, which order -0 below +0 and NaNs beyond the infinities.
 class RangeFinder {
  public:
