@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "common/status.h"
-#include "proto/chunk_codec.h"
+#include "proto/transport.h"
 
 namespace quantd::client {
 namespace {
@@ -37,7 +37,8 @@ absl::StatusOr<HostPort> SplitAddress(absl::string_view address) {
       result.port > 65535) {
     return Invalid("the server address '", address, "' is not HOST:PORT");
   }
-  result.host = std::string(absl::StripSuffix(absl::StripPrefix(address.substr(0, colon), "["), "]"));
+  result.host =
+      std::string(absl::StripSuffix(absl::StripPrefix(address.substr(0, colon), "["), "]"));
   return result;
 }
 
@@ -49,8 +50,8 @@ std::optional<std::string> Resolve(const HostPort& address, int family) {
   addrinfo* found = nullptr;
   if (getaddrinfo(address.host.c_str(), nullptr, &hints, &found) != 0) return std::nullopt;
   std::array<char, NI_MAXHOST> host{};
-  const int error = getnameinfo(found->ai_addr, found->ai_addrlen, host.data(), host.size(), nullptr,
-                                0, NI_NUMERICHOST);
+  const int error = getnameinfo(found->ai_addr, found->ai_addrlen, host.data(), host.size(),
+                                nullptr, 0, NI_NUMERICHOST);
   freeaddrinfo(found);
   if (error != 0) return std::nullopt;
   return family == AF_INET ? absl::StrCat(host.data(), ":", address.port)
@@ -91,10 +92,7 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const std::string& ad
   arguments.SetLoadBalancingPolicyName("round_robin");
   // Each client gets connections of its own, since one carries only about 2 GB/s.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, wire::kMaxFrameBytes);
-  // A call with no deadline must still notice a server that has vanished.
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  for (const auto& [name, value] : wire::kTransportArguments) arguments.SetInt(name, value);
   return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
 }
 

@@ -50,7 +50,9 @@ class Sender {
     repaid_->WaitForNotification();
   }
 
-  bool finished() const { return writer_.empty() && progress_.bytes_sent == progress_.bytes_to_send; }
+  bool finished() const {
+    return writer_.empty() && progress_.bytes_sent == progress_.bytes_to_send;
+  }
 
   absl::StatusOr<grpc::ByteBuffer> NextMessage() {
     while (writer_.payload_bytes() < wire::kMessagePayloadBytes &&
@@ -59,10 +61,11 @@ class Sender {
           cursors_.begin(), cursors_.end(),
           [](const Cursor& a, const Cursor& b) { return Position(a) < Position(b); });
       // A small part's pieces are small too, or it would run far ahead of the large one.
-      const double share = static_cast<double>(cursor.bytes) / static_cast<double>(progress_.bytes_to_send);
+      const double share =
+          static_cast<double>(cursor.bytes) / static_cast<double>(progress_.bytes_to_send);
       const auto most = static_cast<int64_t>(share * 4 * wire::kMessagePayloadBytes) + 4096;
-      const int64_t bytes = std::min({cursor.bytes - cursor.done, most,
-                                      wire::kMessagePayloadBytes - writer_.payload_bytes()});
+      const int64_t bytes = std::min(
+          {cursor.bytes - cursor.done, most, wire::kMessagePayloadBytes - writer_.payload_bytes()});
       QUANTD_ASSIGN_OR_RETURN(grpc::Slice slice, Piece(cursor, bytes));
       writer_.AddChunk(cursor.part->name, cursor.done, std::move(slice));
       cursor.done += bytes;
@@ -82,10 +85,10 @@ class Sender {
     if (const uint8_t* lent = source_.Lend(*cursor.part, cursor.done, bytes)) {
       return wire::Borrow({lent, static_cast<size_t>(bytes)}, loan_);
     }
-    const grpc::Slice slice(static_cast<size_t>(bytes));
+    grpc::Slice slice(static_cast<size_t>(bytes));
     // The slice is new, so nothing else reads it yet.
-    QUANTD_RETURN_IF_ERROR(
-        source_.Read(*cursor.part, cursor.done, {const_cast<uint8_t*>(slice.begin()), slice.size()}));
+    QUANTD_RETURN_IF_ERROR(source_.Read(*cursor.part, cursor.done,
+                                        {const_cast<uint8_t*>(slice.begin()), slice.size()}));
     return slice;
   }
 
@@ -142,7 +145,8 @@ class Receiver {
     for (const Cursor& cursor : cursors_) {
       if (cursor.done < cursor.bytes && !cursor.part->ragged) {
         return absl::DataLossError(absl::StrCat("the server sent ", cursor.done, " of the ",
-                                                cursor.bytes, " bytes of '", cursor.part->name, "'"));
+                                                cursor.bytes, " bytes of '", cursor.part->name,
+                                                "'"));
       }
       summary.part_bytes[cursor.part->name] = cursor.done;
     }
@@ -202,9 +206,10 @@ class Exchange {
         if (!std::exchange(reading_started, true)) Read();
         QUANTD_ASSIGN_OR_RETURN(const grpc::ByteBuffer message, sender.NextMessage());
         writing_ = true;
-        stream_->Write(message,
-                       sender.finished() ? grpc::WriteOptions().set_last_message() : grpc::WriteOptions(),
-                       &writing_);
+        stream_->Write(
+            message,
+            sender.finished() ? grpc::WriteOptions().set_last_message() : grpc::WriteOptions(),
+            &writing_);
       }
       report();
     }

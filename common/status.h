@@ -10,21 +10,21 @@
 
 #include "quantd/format/tensor.h"
 
-#define QUANTD_RETURN_IF_ERROR(expression)                         \
-  do {                                                             \
-    if (absl::Status failure = (expression); !failure.ok()) {      \
-      return failure;                                              \
-    }                                                              \
+#define QUANTD_RETURN_IF_ERROR(expression)                    \
+  do {                                                        \
+    if (absl::Status failure = (expression); !failure.ok()) { \
+      return failure;                                         \
+    }                                                         \
   } while (false)
 
 #define QUANTD_PASTE_INNER(a, b) a##b
 #define QUANTD_PASTE(a, b) QUANTD_PASTE_INNER(a, b)
 // NOLINTBEGIN(bugprone-macro-parentheses): `target` can be a declaration
-#define QUANTD_ASSIGN_OR_RETURN(target, expression)             \
-  auto QUANTD_PASTE(result_, __LINE__) = (expression);          \
-  if (!QUANTD_PASTE(result_, __LINE__).ok()) {                  \
-    return QUANTD_PASTE(result_, __LINE__).status();            \
-  }                                                             \
+#define QUANTD_ASSIGN_OR_RETURN(target, expression)    \
+  auto QUANTD_PASTE(result_, __LINE__) = (expression); \
+  if (!QUANTD_PASTE(result_, __LINE__).ok()) {         \
+    return QUANTD_PASTE(result_, __LINE__).status();   \
+  }                                                    \
   target = *std::move(QUANTD_PASTE(result_, __LINE__))
 // NOLINTEND(bugprone-macro-parentheses)
 

@@ -21,8 +21,6 @@ namespace quantd::wire {
 inline constexpr int64_t kMessagePayloadBytes = 1 << 20;
 // What the server accepts.
 inline constexpr int kMaxMessageBytes = 64 << 20;
-// HTTP/2's limit. Large frames arrive as few, large slices.
-inline constexpr int kMaxFrameBytes = (1 << 24) - 1;
 
 struct Chunk {
   std::string part;

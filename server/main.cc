@@ -4,12 +4,12 @@
 #include <absl/flags/usage.h>
 #include <absl/flags/usage_config.h>
 #include <absl/strings/match.h>
-#include <absl/synchronization/mutex.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 
 #include <csignal>
 
+#include "common/process.h"
 #include "common/status.h"
 #include "server/rpc/server.h"
 
@@ -35,9 +35,11 @@ ABSL_FLAG(bool, portable_kernels, Defaults().engine.backend.portable_kernels,
 ABSL_FLAG(uint32_t, device_memory_mib, Defaults().engine.device_memory_bytes >> 20,
           "What operations may hold on each device; 0 for 90% of a GPU's free memory, or half of "
           "the host's");
-ABSL_FLAG(uint32_t, reorder_mib, Defaults().engine.reorder_bytes >> 20,
-          "Input that may wait, over all calls, because it came ahead of its operation's other parts");
-ABSL_FLAG(uint32_t, max_queue, Defaults().engine.max_queue, "Operations that may wait for the pool");
+ABSL_FLAG(
+    uint32_t, reorder_mib, Defaults().engine.reorder_bytes >> 20,
+    "Input that may wait, over all calls, because it came ahead of its operation's other parts");
+ABSL_FLAG(uint32_t, max_queue, Defaults().engine.max_queue,
+          "Operations that may wait for the pool");
 ABSL_FLAG(absl::Duration, drain_timeout, Defaults().drain_timeout,
           "How long open calls may go on after SIGTERM or SIGINT");
 
@@ -45,18 +47,17 @@ namespace quantd::server {
 namespace {
 
 ServerOptions OptionsFromFlags() {
-  return {
-      .listen = absl::GetFlag(FLAGS_listen),
-      .metrics_listen = absl::GetFlag(FLAGS_metrics_listen),
-      .drain_timeout = absl::GetFlag(FLAGS_drain_timeout),
-      .engine = {.backend = {.pool_bytes = int64_t{absl::GetFlag(FLAGS_pool_mib)} << 20,
-                             .slot_bytes = int64_t{absl::GetFlag(FLAGS_slot_kib)} << 10,
-                             .streams = absl::GetFlag(FLAGS_streams),
-                             .cpu_threads = absl::GetFlag(FLAGS_cpu_threads),
-                             .portable_kernels = absl::GetFlag(FLAGS_portable_kernels)},
-                 .device_memory_bytes = int64_t{absl::GetFlag(FLAGS_device_memory_mib)} << 20,
-                 .reorder_bytes = int64_t{absl::GetFlag(FLAGS_reorder_mib)} << 20,
-                 .max_queue = absl::GetFlag(FLAGS_max_queue)}};
+  return {.listen = absl::GetFlag(FLAGS_listen),
+          .metrics_listen = absl::GetFlag(FLAGS_metrics_listen),
+          .drain_timeout = absl::GetFlag(FLAGS_drain_timeout),
+          .engine = {.backend = {.pool_bytes = int64_t{absl::GetFlag(FLAGS_pool_mib)} << 20,
+                                 .slot_bytes = int64_t{absl::GetFlag(FLAGS_slot_kib)} << 10,
+                                 .streams = absl::GetFlag(FLAGS_streams),
+                                 .cpu_threads = absl::GetFlag(FLAGS_cpu_threads),
+                                 .portable_kernels = absl::GetFlag(FLAGS_portable_kernels)},
+                     .device_memory_bytes = int64_t{absl::GetFlag(FLAGS_device_memory_mib)} << 20,
+                     .reorder_bytes = int64_t{absl::GetFlag(FLAGS_reorder_mib)} << 20,
+                     .max_queue = absl::GetFlag(FLAGS_max_queue)}};
 }
 
 absl::StatusOr<Backend> OpenBackend(const std::string& name, const BackendOptions& options) {
@@ -108,10 +109,11 @@ absl::Status Serve() {
 }  // namespace quantd::server
 
 int main(int argc, char** argv) {
-  // Distributions build Abseil with its lock-order checker on, which serializes every mutex.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  quantd::TuneProcess();
   absl::FlagsUsageConfig usage;
-  usage.contains_help_flags = [](absl::string_view file) { return absl::EndsWith(file, "main.cc"); };
+  usage.contains_help_flags = [](absl::string_view file) {
+    return absl::EndsWith(file, "main.cc");
+  };
   usage.version_string = [] { return "quantd " QUANTD_VERSION "\n"; };
   absl::SetFlagsUsageConfig(usage);
   absl::SetProgramUsageMessage("quantizes, dequantizes and multiplies tensors over gRPC");

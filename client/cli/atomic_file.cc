@@ -60,7 +60,8 @@ absl::Status AtomicFile::Read(int64_t offset, MutableByteView out) const {
   while (!out.empty()) {
     const ssize_t count = pread(descriptor_, out.data(), out.size(), offset);
     if (count < 0) return FileError("read back", path_);
-    if (count == 0) return absl::DataLossError(absl::StrCat("'", path_, "' is shorter than written"));
+    if (count == 0)
+      return absl::DataLossError(absl::StrCat("'", path_, "' is shorter than written"));
     out.remove_prefix(count);
     offset += count;
   }

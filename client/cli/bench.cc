@@ -67,7 +67,8 @@ Tensor Sample(const Scheme& scheme) {
 using Latencies = std::vector<absl::Duration>;
 
 absl::StatusOr<Row> Measure(const Server& server, const Operation& operation,
-                            const std::map<std::string, ByteView>& sample, int callers, int repeat) {
+                            const std::map<std::string, ByteView>& sample, int callers,
+                            int repeat) {
   const auto caller = [&]() -> absl::StatusOr<Latencies> {
     Latencies latencies;
     RepeatingSource source(sample);
@@ -118,8 +119,8 @@ absl::Status Bench(const Server& server, const BenchArgs& args) {
     for (const int callers : args.concurrency) {
       QUANTD_ASSIGN_OR_RETURN(table.emplace_back(),
                               Measure(server, QuantizeOp{info}, values, callers, args.repeat));
-      QUANTD_ASSIGN_OR_RETURN(table.emplace_back(),
-                              Measure(server, DequantizeOp{info}, parts.parts, callers, args.repeat));
+      QUANTD_ASSIGN_OR_RETURN(table.emplace_back(), Measure(server, DequantizeOp{info}, parts.parts,
+                                                            callers, args.repeat));
     }
   }
   PrintTable("lrrrrr", table);

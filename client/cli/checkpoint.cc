@@ -39,7 +39,8 @@ void Adjust(const Blockwise<kKind>& scheme, const std::string& name, const Shape
             Keys& keys) {
   keys.constants[name + ".quant_map"] = Constant(DType::kF32, {1 << scheme.kBits}, scheme.table());
   if (scheme.nested) {
-    keys.constants[name + ".nested_quant_map"] = Constant(DType::kF32, {256}, scheme.nested_table());
+    keys.constants[name + ".nested_quant_map"] =
+        Constant(DType::kF32, {256}, scheme.nested_table());
   }
   if (scheme.kBits == 4) {
     keys.parts.erase("offset");
@@ -81,7 +82,8 @@ std::string PythonRepr(double value) {
   const bool fixed = value == 0 || (value >= 1e-4 && value < 1e16);
   std::array<char, 40> buffer{};
   const auto format = fixed ? std::chars_format::fixed : std::chars_format::scientific;
-  const std::string text(buffer.data(), std::to_chars(buffer.begin(), buffer.end(), value, format).ptr);
+  const std::string text(buffer.data(),
+                         std::to_chars(buffer.begin(), buffer.end(), value, format).ptr);
   return fixed && !absl::StrContains(text, '.') ? text + ".0" : text;
 }
 
@@ -126,8 +128,9 @@ absl::StatusOr<StoredQuantized> Load(const SafetensorsFile& file, const std::str
   StoredQuantized stored{{found.info, {}}, found.unused, found.caveat, nullptr};
   for (const Part& part : signature.inputs) {
     if (keys.parts.contains(part.name)) {
-      QUANTD_ASSIGN_OR_RETURN(stored.view.parts[part.name],
-                              ReadPart(file, keys.parts[part.name], part, !keys.quant_state.empty()));
+      QUANTD_ASSIGN_OR_RETURN(
+          stored.view.parts[part.name],
+          ReadPart(file, keys.parts[part.name], part, !keys.quant_state.empty()));
     } else {
       QUANTD_ASSIGN_OR_RETURN(const float offset, NestedOffset(file, keys.quant_state));
       stored.offset = std::make_shared<float>(offset);
@@ -158,7 +161,8 @@ Keys KeysFor(const std::string& name, const QuantizedInfo& info) {
   for (const Part& part : format::Describe(info).parts) {
     keys.parts[part.name] = part.name == "codes" ? name : name + "." + part.name;
   }
-  std::visit([&](const auto& scheme) { Adjust(scheme, name, info.tensor.shape, keys); }, info.scheme);
+  std::visit([&](const auto& scheme) { Adjust(scheme, name, info.tensor.shape, keys); },
+             info.scheme);
   return keys;
 }
 
@@ -200,7 +204,8 @@ Metadata WithRecord(Metadata metadata, const Record& record) {
   return metadata;
 }
 
-absl::StatusOr<QuantizedTensors> FindQuantized(const SafetensorsFile& file, const ReadHints& hints) {
+absl::StatusOr<QuantizedTensors> FindQuantized(const SafetensorsFile& file,
+                                               const ReadHints& hints) {
   QUANTD_ASSIGN_OR_RETURN(const Record record, ReadRecord(file));
   auto recognized = Recognize(file, hints.scheme);
   for (const auto& [name, info] : record) recognized[name] = Recognized{info};

@@ -29,8 +29,8 @@ absl::StatusOr<std::vector<Row>> RunAll(const Server& server, const QuantizedTen
     QUANTD_RETURN_IF_ERROR(
         Annotate(server.client.Run(DequantizeOp{view.info}, source, sink, call).status(), name));
     table.push_back({name, FormatTensor(view.info.tensor), std::string(Name(view.info.scheme)),
-                     FormatBytes(before), FormatBytes(after), FormatRate(after, absl::Now() - start),
-                     stored->caveat});
+                     FormatBytes(before), FormatBytes(after),
+                     FormatRate(after, absl::Now() - start), stored->caveat});
   }
   table.push_back({"total", absl::StrCat(tensors.size(), " dequantized"), "",
                    FormatBytes(total_before), FormatBytes(total_after),

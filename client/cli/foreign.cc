@@ -34,7 +34,9 @@ class Recognizer {
 
  private:
   void Examine(const std::string& key, const std::string& dtype) {
-    const auto without = [&](const char* suffix) { return std::string(absl::StripSuffix(key, suffix)); };
+    const auto without = [&](const char* suffix) {
+      return std::string(absl::StripSuffix(key, suffix));
+    };
     const size_t state = key.rfind(kQuantStateInfix);
     if (state != std::string::npos) {
       Try(key.substr(0, state), [&] { return Bitsandbytes(key.substr(0, state), key); });
@@ -84,7 +86,8 @@ class Recognizer {
     const Shape shape = Values<int64_t>(name + "_shape");
     Require(shape.size() == 2, "'", name, "_shape' must have 2 entries");
     Elements(shape);
-    Require(Matrix(name + "_packed").shape[1] == CeilDiv(shape[1], 8), "only 4-bit codes can be read");
+    Require(Matrix(name + "_packed").shape[1] == CeilDiv(shape[1], 8),
+            "only 4-bit codes can be read");
     const TensorInfo scales = Matrix(name + "_scale");
     const Int4* hint = Hint<Int4>();
     Int4 scheme{.symmetric = !Has(name + "_zero_point")};
@@ -115,7 +118,8 @@ class Recognizer {
     if (hint == nullptr && config.empty()) {
       found.caveat = "no config beside the file: read as GPTQ v1 (or pass --scheme gptq:version=2)";
     }
-    ReadGroups(scheme, hint != nullptr ? hint->group : group, scales.shape[0], prefix + "g_idx", found);
+    ReadGroups(scheme, hint != nullptr ? hint->group : group, scales.shape[0], prefix + "g_idx",
+               found);
     return found;
   }
 
@@ -154,7 +158,8 @@ class Recognizer {
     const TensorInfo tensor{scales.dtype, Get(name).info.shape};
     if (Elements(scales.shape) == 1) return {{Fp8{Fp8::Scale::kTensor}, tensor}, {{"scales", key}}};
     for (const Fp8 scheme : {Fp8{Fp8::Scale::kChannel}, Fp8{Fp8::Scale::kBlock}}) {
-      if (scheme.Describe(tensor).parts[1].tensor == scales) return {{scheme, tensor}, {{"scales", key}}};
+      if (scheme.Describe(tensor).parts[1].tensor == scales)
+        return {{scheme, tensor}, {{"scales", key}}};
     }
     Reject("scales of shape ", ToString(scales.shape), " are not by tensor, row or 128x128 block");
   }
@@ -169,7 +174,8 @@ class Recognizer {
   Recognized Mlx(const std::string& name) const {
     const Affine* hint = Hint<Affine>();
     const json config = Config();
-    const Affine scheme = hint != nullptr ? *hint : Affine{config.value("bits", 0), config.value("group_size", 0)};
+    const Affine scheme =
+        hint != nullptr ? *hint : Affine{config.value("bits", 0), config.value("group_size", 0)};
     Require(scheme.bits != 0, "an MLX file does not record its bits and group size; give them as ",
             "--scheme affine:bits=B,group=G");
     scheme.Check();
@@ -219,7 +225,8 @@ class Recognizer {
   template <class T>
   std::vector<T> Values(const std::string& key) const {
     const TensorView view = Get(key);
-    Require(SizeOf(view.info.dtype) == sizeof(T) && IsFloat(view.info.dtype) == std::is_same_v<T, float>,
+    Require(SizeOf(view.info.dtype) == sizeof(T) &&
+                IsFloat(view.info.dtype) == std::is_same_v<T, float>,
             "'", key, "' has the unexpected dtype ", Name(view.info.dtype));
     std::vector<T> values(view.data.size() / sizeof(T));
     std::copy(view.data.begin(), view.data.end(), AsMutableBytes(values).begin());

@@ -17,7 +17,8 @@ absl::Status Info(const Server& server) {
   }
   rows.push_back({"schemes", absl::StrJoin(info.schemes, " ")});
   for (const auto& [name, value] : info.limits) {
-    rows.push_back({name, absl::EndsWith(name, "_bytes") ? FormatBytes(value) : absl::StrCat(value)});
+    rows.push_back(
+        {name, absl::EndsWith(name, "_bytes") ? FormatBytes(value) : absl::StrCat(value)});
   }
   PrintTable("ll", rows);
   return absl::OkStatus();

@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "client/cli/commands.h"
+#include "common/process.h"
 #include "common/status.h"
 
 namespace quantd::cli {
@@ -55,13 +56,15 @@ void Define(CLI::App& command, DequantizeArgs& args) {
 }
 
 void Define(CLI::App& command, MatmulArgs& args) {
-  command.add_option("WEIGHTS", args.weights, "A safetensors file with quantized weights")->required();
+  command.add_option("WEIGHTS", args.weights, "A safetensors file with quantized weights")
+      ->required();
   command.add_option("X", args.x, "A safetensors file with the activations")->required();
   command.add_option("OUT", args.out, "The file to write, with one tensor, y")->required();
   command.add_option("--weight", args.weight, "The weights' name, if there are several");
   command.add_option("--input", args.input, "The activations' name, if there are several");
   command.add_option("--bias", args.bias, "A tensor of WEIGHTS to add to each row");
-  command.add_option("--input-stats", args.input_stats, "For i8 activations, their statistics in X");
+  command.add_option("--input-stats", args.input_stats,
+                     "For i8 activations, their statistics in X");
   command.add_flag("--transpose,!--no-transpose", args.transpose,
                    "Weights are [N, K] (the default), or [K, N]");
   command.add_option_function<float>(
@@ -120,8 +123,9 @@ int Main(int argc, char** argv) {
 
   const absl::StatusOr<Client> client = Client::Create(options);
   const absl::Status status =
-      client.ok() ? chosen({*client, timeout > 0 ? absl::Seconds(timeout) : absl::InfiniteDuration()})
-                  : client.status();
+      client.ok()
+          ? chosen({*client, timeout > 0 ? absl::Seconds(timeout) : absl::InfiniteDuration()})
+          : client.status();
   if (status.ok()) return 0;
   std::cout.flush();
   std::cerr << "quantctl: " << status.message() << '\n';
@@ -132,6 +136,7 @@ int Main(int argc, char** argv) {
 }  // namespace quantd::cli
 
 int main(int argc, char** argv) {
+  quantd::TuneProcess();
   try {
     return quantd::cli::Main(argc, argv);
   } catch (const std::exception& error) {

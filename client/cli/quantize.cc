@@ -115,8 +115,9 @@ absl::Status Declare(const Job& job, SafetensorsWriter& writer) {
   for (const Part& part : job.signature.outputs) {
     const auto key = job.keys.parts.find(part.name);
     if (key == job.keys.parts.end()) continue;
-    QUANTD_RETURN_IF_ERROR(part.ragged ? writer.DeclareRagged(key->second, part.tensor)
-                                       : writer.Declare(key->second, StoredTensor::Of(part.tensor)));
+    QUANTD_RETURN_IF_ERROR(part.ragged
+                               ? writer.DeclareRagged(key->second, part.tensor)
+                               : writer.Declare(key->second, StoredTensor::Of(part.tensor)));
   }
   for (const auto& [key, tensor] : job.keys.constants) {
     QUANTD_RETURN_IF_ERROR(writer.Declare(key, StoredTensor::Of(tensor.info, tensor.data)));
@@ -132,7 +133,8 @@ class StoredParts : public Sink, public Source {
   StoredParts(SafetensorsWriter& writer, const Keys& keys) : writer_(writer), keys_(keys.parts) {}
 
   std::optional<float> offset() const {
-    return offset_.empty() ? std::nullopt : std::optional(format::LoadAligned<float>(offset_.data()));
+    return offset_.empty() ? std::nullopt
+                           : std::optional(format::LoadAligned<float>(offset_.data()));
   }
 
   absl::Status Write(const Part& part, int64_t at, ByteView bytes) override {
@@ -170,7 +172,8 @@ struct Outcome {
   }
 
   Row ToRow(const std::string& name, const std::string& shape, bool with_error) const {
-    const double bits = 8 * static_cast<double>(after) / static_cast<double>(std::max<int64_t>(elements, 1));
+    const double bits =
+        8 * static_cast<double>(after) / static_cast<double>(std::max<int64_t>(elements, 1));
     const auto figure = [&](double x) { return with_error ? absl::StrFormat("%.3g", x) : "-"; };
     return {name,
             shape,
@@ -204,7 +207,8 @@ absl::StatusOr<Outcome> RunJob(const Server& server, const Job& job, bool with_e
   if (with_error) {
     ErrorMeter meter(job.original);
     const CallOptions call = bar.Track(server.Call(), job.name, outcome.before);
-    QUANTD_RETURN_IF_ERROR(server.client.Run(DequantizeOp{job.op.info}, parts, meter, call).status());
+    QUANTD_RETURN_IF_ERROR(
+        server.client.Run(DequantizeOp{job.op.info}, parts, meter, call).status());
     outcome.error = meter.error();
   }
   return outcome;
@@ -242,10 +246,11 @@ absl::Status Quantize(const Server& server, const QuantizeArgs& args) {
     std::vector<Row> table = {{"left as it is", "why"}};
     table.insert(table.end(), selection.left.begin(), selection.left.end());
     PrintTable("ll", table);
-    std::cout << std::endl;
+    std::cout << '\n' << std::flush;
   }
   if (selection.jobs.empty()) {
-    return Invalid("no tensor of ", args.in, " can be quantized as ", std::string(Name(args.scheme)));
+    return Invalid("no tensor of ", args.in, " can be quantized as ",
+                   std::string(Name(args.scheme)));
   }
 
   SafetensorsWriter writer(args.out);
@@ -257,7 +262,8 @@ absl::Status Quantize(const Server& server, const QuantizeArgs& args) {
     record.emplace(job.name, job.op.info);
   }
   QUANTD_RETURN_IF_ERROR(writer.Begin(WithRecord(file.metadata, record)));
-  QUANTD_ASSIGN_OR_RETURN(const auto table, RunJobs(server, selection.jobs, !args.skip_error, writer));
+  QUANTD_ASSIGN_OR_RETURN(const auto table,
+                          RunJobs(server, selection.jobs, !args.skip_error, writer));
   QUANTD_RETURN_IF_ERROR(writer.Commit());
   PrintTable("llrrrrrrl", table);
   return absl::OkStatus();

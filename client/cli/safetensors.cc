@@ -66,7 +66,8 @@ Shape CountsOf(const json& list, const char* field) {
 }
 
 StoredTensor ParseTensor(const json& entry, ByteView data) {
-  StoredTensor tensor{entry.at("dtype").get<std::string>(), CountsOf(entry.at("shape"), "shape"), {}};
+  StoredTensor tensor{
+      entry.at("dtype").get<std::string>(), CountsOf(entry.at("shape"), "shape"), {}};
   const Shape range = CountsOf(entry.at("data_offsets"), "data_offsets");
   Require(BitsOf(tensor.dtype) != 0, "dtype ", tensor.dtype, " is unknown");
   Require(range.size() == 2 && range[1] - range[0] == BytesOf(tensor), tensor.dtype, " ",
@@ -129,10 +130,11 @@ absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::string& path) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) return FileError("open", path);
   const absl::Cleanup closer = [descriptor] { close(descriptor); };
-  struct stat status {};
+  struct stat status{};
   if (fstat(descriptor, &status) != 0) return FileError("open", path);
   if (!S_ISREG(status.st_mode)) {
-    return Invalid("'", path, "' is ", S_ISDIR(status.st_mode) ? "a directory" : "a pipe or a device",
+    return Invalid("'", path, "' is ",
+                   S_ISDIR(status.st_mode) ? "a directory" : "a pipe or a device",
                    ", not a safetensors file");
   }
   SafetensorsFile file{path, {}, {}, nullptr};

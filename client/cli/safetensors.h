@@ -51,8 +51,8 @@ class SafetensorsWriter {
 
   // The tensor's bytes, if it has them already, must last until Commit, which writes them.
   absl::Status Declare(const std::string& key, const StoredTensor& tensor);
-  // For a list of u8 or i64 whose length is not known yet: `most` is its bound. It is kept in memory
-  // and is as long as what is written to it.
+  // For a list of u8 or i64 whose length is not known yet: `most` is its bound. It is kept in
+  // memory and is as long as what is written to it.
   absl::Status DeclareRagged(const std::string& key, const TensorInfo& most);
 
   absl::Status Begin(Metadata metadata);

@@ -60,7 +60,8 @@ class CudaDriver : public Driver {
     cudaDeviceProp device{};
     QUANTD_RETURN_IF_ERROR(Select());
     QUANTD_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&device, ordinal_), "querying it"));
-    QUANTD_RETURN_IF_ERROR(Check(cuda::QueryGpu(gpu_), "loading kernels, which need sm_80 or later"));
+    QUANTD_RETURN_IF_ERROR(
+        Check(cuda::QueryGpu(gpu_), "loading kernels, which need sm_80 or later"));
     gpu_.hopper &= !options.portable_kernels;
     for (Lane& lane : lanes_) {
       QUANTD_RETURN_IF_ERROR(CreateStream(lane.stream));
@@ -207,8 +208,9 @@ absl::StatusOr<Backend> OpenCudaBackend(const BackendOptions& options) {
   }
 
   void* pool = nullptr;
-  QUANTD_RETURN_IF_ERROR(Check(cudaHostAlloc(&pool, options.pool_bytes, cudaHostAllocPortable),
-                               absl::StrCat("pinning ", options.pool_bytes, " bytes for the pool")));
+  QUANTD_RETURN_IF_ERROR(
+      Check(cudaHostAlloc(&pool, options.pool_bytes, cudaHostAllocPortable),
+            absl::StrCat("pinning ", options.pool_bytes, " bytes for the pool")));
   backend.pool_memory.reset(static_cast<uint8_t*>(pool), cudaFreeHost);
   return backend;
 }

@@ -33,9 +33,9 @@ absl::StatusOr<std::shared_ptr<uint8_t>> Device::Allocate(int64_t bytes) {
   if (bytes == 0) return std::shared_ptr<uint8_t>();
   auto allocation = std::make_shared<Allocation>(memory_);
   if (!allocation->claim.Resize(bytes)) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "the operation needs ", bytes, " bytes on ", properties_.id, ", where ", memory_.used(),
-        " of ", memory_.limit(), " are in use (--device_memory_mib)"));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the operation needs ", bytes, " bytes on ", properties_.id, ", where ",
+                     memory_.used(), " of ", memory_.limit(), " are in use (--device_memory_mib)"));
   }
   QUANTD_ASSIGN_OR_RETURN(allocation->memory, driver_->Allocate(bytes));
   return std::shared_ptr<uint8_t>(allocation, allocation->memory.get());

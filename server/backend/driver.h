@@ -60,7 +60,8 @@ class Driver {
 
   virtual Properties properties() const = 0;
 
-  // Device memory, aligned to format::kAlignment. Its last owner must outlive all work that uses it.
+  // Device memory, aligned to format::kAlignment. Its last owner must outlive all work that uses
+  // it.
   virtual absl::StatusOr<std::shared_ptr<uint8_t>> Allocate(int64_t bytes) = 0;
 
   // These read none of the task's pointers.

@@ -8,7 +8,8 @@ absl::Status Explain(const format::Fault& fault, const Plan& plan, int64_t tile)
   // Kernels check "values" or "x", which is the last input.
   const Plan::Place& input = plan.inputs().back();
   const TensorInfo& tensor = input.part.tensor;
-  const int64_t element = plan.ExtentOf(input, tile).offset / SizeOf(tensor.dtype) + fault.position();
+  const int64_t element =
+      plan.ExtentOf(input, tile).offset / SizeOf(tensor.dtype) + fault.position();
   Shape index = tensor.shape;
   int64_t rest = element;
   for (auto dimension = index.rbegin(); dimension != index.rend(); ++dimension) {
@@ -16,7 +17,8 @@ absl::Status Explain(const format::Fault& fault, const Plan& plan, int64_t tile)
     *dimension = rest % size;
     rest /= size;
   }
-  const std::string where = absl::StrCat(input.part.name, ToString(index), " (element ", element, ")");
+  const std::string where =
+      absl::StrCat(input.part.name, ToString(index), " (element ", element, ")");
 
   if (fault.kind() == format::Fault::Kind::kNotUint4) return Invalid(where, " is above 15");
   if (fault.kind() == format::Fault::Kind::kScaleOverflow) {
@@ -24,7 +26,8 @@ absl::Status Explain(const format::Fault& fault, const Plan& plan, int64_t tile)
                    " overflows its stored type");
   }
   const bool narrowed = std::holds_alternative<MatmulOp>(plan.operation());
-  return Invalid(where, narrowed ? " is NaN, infinite or too large for f16" : " is NaN or infinite");
+  return Invalid(where,
+                 narrowed ? " is NaN, infinite or too large for f16" : " is NaN or infinite");
 }
 
 }  // namespace quantd::server

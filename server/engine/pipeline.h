@@ -25,7 +25,8 @@ struct Output {
 };
 
 // Moves one operation through a device: it loads the held inputs, prepacks weights, computes the
-// tiles, and fetches the held outputs. Steps of one stage overlap; a stage waits for the one before.
+// tiles, and fetches the held outputs. Steps of one stage overlap; a stage waits for the one
+// before.
 //
 // Nothing here blocks. The owner calls Advance after it adds input and whenever its waker fires.
 // To cancel, destroy the pipeline: work under way keeps its own memory until it ends.

@@ -75,7 +75,8 @@ void Plan::ReserveWorkspace(const Driver& driver) {
   // A shorter tile can need more, by splitting K further.
   scratch_.bytes = std::max(driver.ScratchBytes(first),
                             driver.ScratchBytes(TileTask(tiles_ - 1, nullptr, nullptr)));
-  scratch_.offset = Append(held_bytes_, scratch_.bytes * std::min<int64_t>(tiles_, SlotPool::kDepth));
+  scratch_.offset =
+      Append(held_bytes_, scratch_.bytes * std::min<int64_t>(tiles_, SlotPool::kDepth));
 }
 
 Plan::Extent Plan::ExtentOf(const Place& place, int64_t tile) const {
@@ -88,13 +89,14 @@ format::Task Plan::TileTask(int64_t tile, uint8_t* mirror, uint8_t* held) const 
   const auto pointers = [&](const std::vector<Place>& places) {
     std::vector<void*> result;
     result.reserve(places.size());
-    for (const Place& place : places) result.push_back(At(place.held ? held : mirror, place.offset));
+    for (const Place& place : places)
+      result.push_back(At(place.held ? held : mirror, place.offset));
     return result;
   };
   const int64_t first = tile * tile_units_;
-  format::Task task = format::Bind(operation_, first, std::min(tile_units_, units_ - first),
-                                   pointers(inputs_), pointers(outputs_),
-                                   mirror != nullptr ? mirror : tables_.data());
+  format::Task task =
+      format::Bind(operation_, first, std::min(tile_units_, units_ - first), pointers(inputs_),
+                   pointers(outputs_), mirror != nullptr ? mirror : tables_.data());
   if (auto* matmul = std::get_if<format::MatmulTask>(&task)) {
     matmul->packed = At(held, packed_.offset);
   }

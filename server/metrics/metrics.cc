@@ -107,8 +107,9 @@ absl::StatusOr<int> Metrics::Listen(const std::string& address) {
   try {
     endpoint_ = std::make_unique<Endpoint>(address);
   } catch (const std::exception&) {
-    return absl::UnavailableError(absl::StrCat(
-        "cannot serve metrics on '", address, "': the port is taken, or this is not a local HOST:PORT"));
+    return absl::UnavailableError(
+        absl::StrCat("cannot serve metrics on '", address,
+                     "': the port is taken, or this is not a local HOST:PORT"));
   }
   endpoint_->exposer.RegisterCollectable(families_);
   return endpoint_->exposer.GetListeningPorts().at(0);
@@ -130,7 +131,8 @@ void Metrics::OperationDone(const std::string& rpc, const Pipeline& pipeline) {
   prometheus::Labels labels = {{"scheme", std::string(Name(subject.scheme))}, {"device", device}};
   const auto elements = static_cast<double>(Elements(subject.tensor.shape));
   if (const auto* matmul = std::get_if<MatmulOp>(&operation)) {
-    families_->flops.Add(labels).Increment(2 * static_cast<double>(Rows(matmul->x.shape)) * elements);
+    families_->flops.Add(labels).Increment(2 * static_cast<double>(Rows(matmul->x.shape)) *
+                                           elements);
   }
   labels["rpc"] = rpc;
   families_->operations.Add(labels).Increment();

@@ -12,6 +12,7 @@
 #include "common/status.h"
 #include "proto/chunk_codec.h"
 #include "proto/convert.h"
+#include "proto/transport.h"
 #include "quantd/v1/quantizer.grpc.pb.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/session.h"
@@ -78,21 +79,15 @@ class GrpcServer : public Server {
       : options_(options), engine_(std::move(backend), options.engine) {}
 
   ~GrpcServer() override {
-    if (server_ != nullptr) {
-      server_->GetHealthCheckService()->Shutdown();
-      {
-        const absl::MutexLock lock(&mutex_);
-        stopping_ = true;
-      }
-      server_->Shutdown(absl::ToChronoTime(absl::Now() + options_.drain_timeout));
+    if (server_ == nullptr) return;
+    server_->GetHealthCheckService()->Shutdown();
+    {
+      const absl::MutexLock lock(&mutex_);
+      stopping_ = true;
     }
-    if (arrivals_ == nullptr) return;
+    server_->Shutdown(absl::ToChronoTime(absl::Now() + options_.drain_timeout));
     arrivals_->Shutdown();
-    if (acceptor_.joinable()) {
-      acceptor_.join();
-    } else {
-      Accept();
-    }
+    acceptor_.join();
     const absl::MutexLock lock(&mutex_);
     while (calls_ > 0) idle_.Wait(&mutex_);
   }
@@ -106,11 +101,11 @@ class GrpcServer : public Server {
     grpc::ServerBuilder builder;
     builder.AddListeningPort(options_.listen, grpc::InsecureServerCredentials(), &port_);
     builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, wire::kMaxFrameBytes);
+    for (const auto& [name, value] : wire::kTransportArguments)
+      builder.AddChannelArgument(name, value);
     // Otherwise a second server would share the port in silence.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    // Both ends ping, so that a peer that vanished does not hold memory for hours.
-    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+    // Allows the clients' pings.
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 10'000);
     builder.RegisterService(&service_);
     arrivals_ = builder.AddCompletionQueue();

@@ -16,7 +16,8 @@ class Session {
     while (!stream_.broken()) {
       if (auto message = stream_.TakeMessage()) QUANTD_RETURN_IF_ERROR(Receive(*message));
       if (pipeline_ != nullptr) QUANTD_RETURN_IF_ERROR(Advance());
-      if (!stream_.writing() && outbox_.Ready(pipeline_ == nullptr || pipeline_->inbox().complete())) {
+      if (!stream_.writing() &&
+          outbox_.Ready(pipeline_ == nullptr || pipeline_->inbox().complete())) {
         stream_.Write(outbox_.TakeMessage());
       }
       // Reading only on demand is the back-pressure. It also lets the next operation wait in
