@@ -23,6 +23,10 @@ target_compile_definitions(quantd_tests PRIVATE QUANTD_TESTS_DIR="${CMAKE_CURREN
 # Tests are mostly glue, which is not worth the optimizer's time; the float64 reference is.
 target_compile_options(quantd_tests PRIVATE -O1)
 set_source_files_properties(support/tensors.cc PROPERTIES COMPILE_OPTIONS -O3)
+if(QUANTD_HAS_CUDA)
+  target_sources(quantd_tests PRIVATE cuda/plans_test.cc)
+  target_link_libraries(quantd_tests PRIVATE quantd_cuda_kernels)
+endif()
 add_dependencies(quantd_tests quantd quantctl)
 
 add_test(NAME quantd_tests COMMAND quantd_tests)

@@ -20,7 +20,9 @@ struct Finished {
 
   testing::AssertionResult With(int expected, const std::string& text = "") const {
     if (code == expected && absl::StrContains(output, text)) return testing::AssertionSuccess();
-    return testing::AssertionFailure() << "exit " << code << ", not " << expected << " with '" << text << "':\n" << output;
+    return testing::AssertionFailure()
+           << "exit " << code << ", not " << expected << " with '" << text << "':\n"
+           << output;
   }
 };
 
@@ -40,7 +42,8 @@ class ProgramTest : public testing::Test {
   // A shell command, with the programs on its PATH.
   Finished Shell(const std::string& command) const {
     const std::string programs = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-    const std::string line = "cd '" + folder_ + "' && PATH='" + programs + "':$PATH && { " + command + "; } 2>&1";
+    const std::string line =
+        "cd '" + folder_ + "' && PATH='" + programs + "':$PATH && { " + command + "; } 2>&1";
     FILE* pipe = popen(line.c_str(), "r");  // NOLINT(bugprone-command-processor): as a user would
     Finished finished;
     for (int c = 0; (c = std::fgetc(pipe)) != EOF;) finished.output += static_cast<char>(c);
@@ -61,7 +64,9 @@ class ProgramTest : public testing::Test {
     Must(writer.Commit());
   }
 
-  cli::SafetensorsFile Load(const std::string& name) const { return Must(cli::SafetensorsFile::Open(Path(name))); }
+  cli::SafetensorsFile Load(const std::string& name) const {
+    return Must(cli::SafetensorsFile::Open(Path(name)));
+  }
 
  private:
   std::string folder_;

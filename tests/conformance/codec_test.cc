@@ -26,7 +26,8 @@ void ExpectReferenceBytes(const Client& client, const TensorView& tensor, const 
   SCOPED_TRACE(ToString(tensor.info.shape));
   const QuantizedTensor expected = Must(Reference().Quantize(tensor, scheme));
   EXPECT_TRUE(SameParts(Must(client.Quantize(tensor, scheme)), expected));
-  EXPECT_TRUE(SameBytes(Must(client.Dequantize(expected)).data, Must(Reference().Dequantize(expected)).data));
+  EXPECT_TRUE(SameBytes(Must(client.Dequantize(expected)).data,
+                        Must(Reference().Dequantize(expected)).data));
 }
 
 // Rows of every magnitude that the type has below 1, with ties, and zeros of both signs.
@@ -34,7 +35,8 @@ Tensor Hostile(DType dtype, const Shape& shape, Random& random) {
   std::vector<float> values = ValuesOf(Gaussian(DType::kF32, shape, random));
   const int64_t cols = Cols(shape);
   for (int64_t row = 0; row < Rows(shape); ++row) {
-    const int exponent = row % 2 == 0 ? 0 : -static_cast<int>(random() % (dtype == DType::kF16 ? 28 : 152));
+    const int exponent =
+        row % 2 == 0 ? 0 : -static_cast<int>(random() % (dtype == DType::kF16 ? 28 : 152));
     for (float& value : std::span(values).subspan(row * cols, cols)) {
       if (row % 3 == 0) value = std::round(value * 2) / 2;
       if (row % 7 == 1) value = std::abs(value);
@@ -49,7 +51,9 @@ TEST_P(CodecTest, LargeRandomInputGivesTheReferenceBytes) {
   for (const DType dtype : kFloatTypes) inputs[dtype] = Hostile(dtype, {1100, 2304}, random_);
   // On the CPU itself, it is the tiles that differ from the reference's.
   const Client& other = GetParam() == "cpu" ? small_server().client() : client();
-  ForEachFormat([&](const Scheme& scheme, DType dtype) { ExpectReferenceBytes(other, inputs[dtype], scheme); });
+  ForEachFormat([&](const Scheme& scheme, DType dtype) {
+    ExpectReferenceBytes(other, inputs[dtype], scheme);
+  });
 }
 
 TEST_P(CodecTest, RandomShapesGiveTheReferenceBytes) {
@@ -68,14 +72,16 @@ TEST_P(CodecTest, RandomShapesGiveTheReferenceBytes) {
 }
 
 TEST_P(CodecTest, ArbitraryBytesDecodeAsOnTheReference) {
-  for (const std::string spec : {"affine:bits=3,group=32", "rowwise:bits=4", "rowwise:bits=8,layout=trailer_f32", "nf4:nested=true",
-        "fp8:scale=block", "int8", "int8_product:bias=bf16", "int4:group=24,symmetric=false",
-        "gptq:group=32,version=2", "awq:group=64"}) {
+  for (const std::string spec :
+       {"affine:bits=3,group=32", "rowwise:bits=4", "rowwise:bits=8,layout=trailer_f32",
+        "nf4:nested=true", "fp8:scale=block", "int8", "int8_product:bias=bf16",
+        "int4:group=24,symmetric=false", "gptq:group=32,version=2", "awq:group=64"}) {
     for (const DType dtype : kFloatTypes) {
       SCOPED_TRACE(spec + " " + std::string(Name(dtype)));
       // Scales too, so that some are NaN, infinite or subnormal.
-      QuantizedTensor tensor = RandomQuantized({Spec(spec), {dtype, {520, 224}}}, random_);
-      for (auto& part : tensor.parts) std::generate(part.second.begin(), part.second.end(), std::ref(random_));
+      QuantizedTensor tensor = RandomQuantized({Spec(spec), {dtype, {648, 224}}}, random_);
+      for (auto& part : tensor.parts)
+        std::generate(part.second.begin(), part.second.end(), std::ref(random_));
       EXPECT_TRUE(SameBytes(Must(small_server().client().Dequantize(tensor)).data,
                             Must(Reference().Dequantize(tensor)).data));
     }
@@ -92,7 +98,8 @@ TEST_P(CodecTest, MinMaxOfADequantizedTensorGivesItBack) {
       const Tensor once = round_trip(Gaussian(DType::kF32, {64, 512}, random_));
       const std::vector<float> first = ValuesOf(once);
       const std::vector<float> second = ValuesOf(round_trip(once));
-      for (size_t i = 0; i < first.size(); ++i) ASSERT_NEAR(second[i], first[i], 1e-6) << ToString(scheme);
+      for (size_t i = 0; i < first.size(); ++i)
+        ASSERT_NEAR(second[i], first[i], 1e-6) << ToString(scheme);
     }
   }
 }
@@ -112,8 +119,8 @@ TEST_P(CodecTest, ConstantTensorsComeBack) {
     // Symmetric int4 has no code at its extremes, which lie half a step further out.
     const double tolerance = std::holds_alternative<Int4>(scheme) ? 0.11 : 0.016;
     for (const float constant : {1.5F, -1.5F}) {
-      const Tensor back =
-          Must(client().Dequantize(Must(client().Quantize(Filled(dtype, {3, 128}, constant), scheme))));
+      const Tensor back = Must(
+          client().Dequantize(Must(client().Quantize(Filled(dtype, {3, 128}, constant), scheme))));
       for (const float value : ValuesOf(back)) ASSERT_NEAR(value, constant, tolerance);
     }
   });
@@ -146,7 +153,8 @@ TEST_P(CodecTest, ShortBlocksIgnoreWhatAnEarlierCallLeft) {
       const std::vector<float> values = ValuesOf(tensor);
       const std::vector<float> back = ValuesOf(Must(small_server().client().Dequantize(quantized)));
       std::vector<float> absmax(format::CeilDiv(count, 64));
-      for (int64_t i = 0; i < count; ++i) absmax[i / 64] = std::max(absmax[i / 64], std::abs(values[i]));
+      for (int64_t i = 0; i < count; ++i)
+        absmax[i / 64] = std::max(absmax[i / 64], std::abs(values[i]));
       EXPECT_EQ(ElementsOf<float>(quantized.parts.at("absmax")), absmax);
       // No table has a gap wider than a third.
       for (int64_t i = 0; i < count; ++i) ASSERT_NEAR(back[i], values[i], absmax[i / 64] * 0.17);
@@ -183,7 +191,8 @@ TEST_P(CodecTest, AScaleThatOverflowsIsAnError) {
   EXPECT_TRUE(IsInvalid(quantize("rowwise:bits=8,layout=trailer_f32", DType::kF32, 3e38F), text));
   EXPECT_TRUE(IsInvalid(quantize("int4:group=64,symmetric=false", DType::kF16, 60000), text));
   for (const char* spec : {"nf4", "blockwise8:nested=true", "int8", "fp8", "int4:group=64"}) {
-    const std::vector<float> back = ValuesOf(Must(client().Dequantize(Must(quantize(spec, DType::kF32, 2e36F)))));
+    const std::vector<float> back =
+        ValuesOf(Must(client().Dequantize(Must(quantize(spec, DType::kF32, 2e36F)))));
     EXPECT_NEAR(back[70] / 2e36, 1, 0.07) << spec;
   }
 }
@@ -212,7 +221,8 @@ TEST_P(CodecTest, ACallersCodebookGivesTheNearestEntry) {
       [](float t) { return 1 - std::pow((1 - t) / 2, 12.0F); }, [](float t) { return 3 * t; }};
   for (const auto& curve : curves) {
     Blockwise8 scheme{.block = 256};
-    for (int i = 0; i < 256; ++i) scheme.codebook.push_back(curve(static_cast<float>(i) / 127.5F - 1));
+    for (int i = 0; i < 256; ++i)
+      scheme.codebook.push_back(curve(static_cast<float>(i) / 127.5F - 1));
     const Tensor tensor = Hostile(DType::kF32, {40, 256}, random_);
     const QuantizedTensor quantized = Must(client().Quantize(tensor, scheme));
     const std::vector<float> values = ValuesOf(tensor);
@@ -231,7 +241,8 @@ TEST_P(CodecTest, ACallersCodebookGivesTheNearestEntry) {
 TEST_P(CodecTest, Int8ProductTakesAnyRankAndGivesAnyType) {
   for (const Shape& shape : {Shape{3, 70, 136}, Shape{500, 37}}) {
     for (const DType dtype : kFloatTypes) {
-      const QuantizedTensor product = RandomQuantized({Int8Product{dtype}, {dtype, shape}}, random_);
+      const QuantizedTensor product =
+          RandomQuantized({Int8Product{dtype}, {dtype, shape}}, random_);
       const auto sums = ElementsOf<int32_t>(product.parts.at("codes"));
       const auto row_stats = ElementsOf<float>(product.parts.at("row_stats"));
       const auto col_stats = ElementsOf<float>(product.parts.at("col_stats"));
@@ -255,8 +266,9 @@ TEST_P(CodecTest, AGptqZeroPointOfZero) {
   const Tensor x = Filled(DType::kF16, {1, 32}, 1);
   for (const int version : {1, 2}) {
     const std::vector<uint32_t> zeros = {version == 1 ? 0x6543210fU : 0x76543210U};
-    const QuantizedView weights{{Gptq{32, version}, {DType::kF16, {8, 32}}},
-                                {{"codes", AsBytes(codes)}, {"scales", scales.data}, {"zeros", AsBytes(zeros)}}};
+    const QuantizedView weights{
+        {Gptq{32, version}, {DType::kF16, {8, 32}}},
+        {{"codes", AsBytes(codes)}, {"scales", scales.data}, {"zeros", AsBytes(zeros)}}};
     const std::vector<float> values = ValuesOf(Must(client().Dequantize(weights)));
     const std::vector<float> y = ValuesOf(Must(client().Matmul(weights, x)));
     for (size_t n = 0; n < 8; ++n) {

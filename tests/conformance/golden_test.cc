@@ -12,8 +12,8 @@ using KeyMap = std::map<std::string, std::string>;
 class GoldenTest : public Conformance {
  protected:
   // Quantizes `input`, and expects these parts with the file's types and shapes.
-  QuantizedView ExpectQuantizes(const Golden& golden, const std::string& input, const Scheme& scheme,
-                                const KeyMap& keys) {
+  QuantizedView ExpectQuantizes(const Golden& golden, const std::string& input,
+                                const Scheme& scheme, const KeyMap& keys) {
     const QuantizedView expected = golden.Parts(scheme, golden[input].info, keys);
     EXPECT_TRUE(SameParts(Must(client().Quantize(golden[input], scheme)), expected));
     for (const Part& part : Must(Describe(QuantizeOp{expected.info})).outputs) {
@@ -79,7 +79,8 @@ class GoldenTest : public Conformance {
     const std::vector<float> values = ValuesOf(Must(client().Dequantize(unscaled)));
     const int64_t k = view.info.tensor.shape[1];
     const int group = golden.Param<int>("group_size");
-    const auto order = golden.Has("g_idx") ? ElementsOf<int32_t>(golden["g_idx"].data) : std::vector<int32_t>();
+    const auto order =
+        golden.Has("g_idx") ? ElementsOf<int32_t>(golden["g_idx"].data) : std::vector<int32_t>();
     const ByteView codes = golden["codes"].data;
     const ByteView zeros = golden["zeros"].data;
     for (int64_t i = 0; i < std::ssize(values); ++i) {
@@ -111,7 +112,8 @@ TEST_P(GoldenTest, AffineMatmul) {
     const Affine scheme = AffineOf(golden);
     const Shape groups = golden["scales"].info.shape;
     const TensorInfo weights{golden.dtype(), {groups[0], groups[1] * scheme.group}};
-    ExpectMultiplies(golden, golden.Parts(scheme, weights, AffineKeys()), golden.Param<bool>("transpose"));
+    ExpectMultiplies(golden, golden.Parts(scheme, weights, AffineKeys()),
+                     golden.Param<bool>("transpose"));
   });
 }
 
@@ -133,14 +135,16 @@ TEST_P(GoldenTest, Rowwise) {
   });
   Golden::ForEach("rowwise_fbgemm8", 1, [&](const Golden& golden) {
     const Rowwise scheme{8, Placement::kTrailerF32};
-    ExpectDequantizes(golden, ExpectQuantizes(golden, "x", scheme, {{"codes", "trailer"}}), "dq_f32");
+    ExpectDequantizes(golden, ExpectQuantizes(golden, "x", scheme, {{"codes", "trailer"}}),
+                      "dq_f32");
   });
 }
 
 TEST_P(GoldenTest, Uint4) {
   Golden::ForEach("uint4", 4, [&](const Golden& golden) {
     const Scheme scheme = Spec("uint4:order=" + golden.Param<std::string>("order"));
-    ExpectDequantizes(golden, ExpectQuantizes(golden, "values", scheme, {{"codes", "packed"}}), "values");
+    ExpectDequantizes(golden, ExpectQuantizes(golden, "values", scheme, {{"codes", "packed"}}),
+                      "values");
   });
 }
 
@@ -163,7 +167,8 @@ TEST_P(GoldenTest, BuiltInTables) {
 
 TEST_P(GoldenTest, Blockwise8) {
   Golden::ForEach("bnb_blockwise8", 10, [&](const Golden& golden) {
-    ExpectBlockwise<Blockwise8>(golden, "x", {{"codes", "q"}, {"absmax", "absmax"}}, "nested_absmax");
+    ExpectBlockwise<Blockwise8>(golden, "x", {{"codes", "q"}, {"absmax", "absmax"}},
+                                "nested_absmax");
   });
 }
 
@@ -185,7 +190,8 @@ TEST_P(GoldenTest, Int8) {
   Golden::ForEach("int8_quant", 6, [&](const Golden& golden) {
     KeyMap keys = {{"codes", "q"}, {"stats", "stats"}};
     if (golden.Has("outlier_cols")) keys["outlier_cols"] = "outlier_cols";
-    ExpectDequantizes(golden, ExpectQuantizes(golden, "x", Int8{golden.Param<float>("threshold")}, keys));
+    ExpectDequantizes(golden,
+                      ExpectQuantizes(golden, "x", Int8{golden.Param<float>("threshold")}, keys));
   });
   Golden::ForEach("int8_linear", 5, [&](const Golden& golden) {
     QuantizedView weights = Recognized(golden).view;
@@ -245,13 +251,16 @@ TEST_P(GoldenTest, ReadsInt4Checkpoints) {
 
 TEST_P(GoldenTest, WritesCompressedTensors) {
   for (const DType dtype : kFloatTypes) {
-    const nlohmann::json entry = {{"file", "ct_quantize_g32_" + std::string(Name(dtype)) + ".safetensors"}};
+    const nlohmann::json entry = {
+        {"file", "ct_quantize_g32_" + std::string(Name(dtype)) + ".safetensors"}};
     SCOPED_TRACE(entry.dump());
     const Golden golden(entry);
     ExpectQuantizes(golden, "w", Int4{32, true},
                     {{"codes", "symmetric.codes"}, {"scales", "symmetric.scales"}});
     ExpectQuantizes(golden, "w", Int4{32, false},
-                    {{"codes", "asymmetric.codes"}, {"scales", "asymmetric.scales"}, {"zeros", "asymmetric.zeros"}});
+                    {{"codes", "asymmetric.codes"},
+                     {"scales", "asymmetric.scales"},
+                     {"zeros", "asymmetric.zeros"}});
   }
 }
 

@@ -12,7 +12,8 @@ std::vector<int64_t> IntegerProduct(ByteView a, ByteView b, int64_t k) {
   for (size_t row = 0; row < a.size(); row += k) {
     for (size_t col = 0; col < b.size(); col += k) {
       int64_t sum = 0;
-      for (int64_t i = 0; i < k; ++i) sum += int64_t{static_cast<int8_t>(a[row + i])} * static_cast<int8_t>(b[col + i]);
+      for (int64_t i = 0; i < k; ++i)
+        sum += int64_t{static_cast<int8_t>(a[row + i])} * static_cast<int8_t>(b[col + i]);
       sums.push_back(sum);
     }
   }
@@ -31,25 +32,30 @@ TEST_P(Int8LayerTest, EqualsItsStepsForAnyMAndK) {
       const TensorView x_codes{{DType::kI8, {m, k}}, codes.parts.at("codes")};
       const ByteView x_stats = codes.parts.at("stats");
 
-      const Tensor sums = Must(client().Matmul(weights, x_codes, {.output = DType::kI32, .x_stats = x_stats}));
+      const Tensor sums =
+          Must(client().Matmul(weights, x_codes, {.output = DType::kI32, .x_stats = x_stats}));
       const std::vector<int32_t> got = ElementsOf<int32_t>(sums.data);
       EXPECT_EQ(std::vector<int64_t>(got.begin(), got.end()),
                 IntegerProduct(x_codes.data, weights.parts.at("codes"), k));
 
       const QuantizedView product{{Int8Product{DType::kF16}, {DType::kF16, {m, n}}},
-                                  {{"codes", sums.data}, {"row_stats", x_stats},
-                                   {"col_stats", weights.parts.at("stats")}, {"bias", bias.data}}};
+                                  {{"codes", sums.data},
+                                   {"row_stats", x_stats},
+                                   {"col_stats", weights.parts.at("stats")},
+                                   {"bias", bias.data}}};
       const Tensor expected = Must(Reference().Dequantize(product));
       EXPECT_TRUE(SameBytes(Must(client().Matmul(weights, x, {true, bias})).data, expected.data));
-      EXPECT_TRUE(SameBytes(Must(small_server().client().Matmul(weights, x_codes, {true, bias, {}, x_stats})).data,
-                            expected.data));
+      EXPECT_TRUE(SameBytes(
+          Must(small_server().client().Matmul(weights, x_codes, {true, bias, {}, x_stats})).data,
+          expected.data));
     }
   }
 }
 
 TEST_P(Int8LayerTest, SumsBeyondInt32DoNotWrap) {
   constexpr int64_t kDepth = 300000;
-  const QuantizedTensor weights = Must(client().Quantize(Filled(DType::kF32, {2, kDepth}, 1), Int8{}));
+  const QuantizedTensor weights =
+      Must(client().Quantize(Filled(DType::kF32, {2, kDepth}, 1), Int8{}));
   const Tensor y = Must(client().Matmul(weights, Filled(DType::kF32, {1, kDepth}, 1)));
   for (const float value : ValuesOf(y)) EXPECT_NEAR(value, kDepth, kDepth * 3e-5);
 }
@@ -82,7 +88,8 @@ TEST_P(Int8LayerTest, ActivationsThatHalvesCannotHoldAreRefused) {
   for (const float bad : {1e6F, NAN}) {
     Tensor x = Gaussian(DType::kF32, {4, 16}, random_);
     format::StoreAs(DType::kF32, x.data.data(), 37, bad);
-    EXPECT_TRUE(IsInvalid(client().Matmul(weights, x), "x[2, 5] (element 37) is NaN, infinite or too large"));
+    EXPECT_TRUE(IsInvalid(client().Matmul(weights, x),
+                          "x[2, 5] (element 37) is NaN, infinite or too large"));
   }
 }
 

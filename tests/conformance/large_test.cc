@@ -51,7 +51,8 @@ class PatternChecker : public Sink {
     pattern_.Walk(part, offset, std::ssize(bytes), [&](ByteView piece, int64_t at) {
       same &= std::equal(piece.begin(), piece.end(), bytes.begin() + at);
     });
-    return same ? absl::OkStatus() : absl::DataLossError(part.name + " differs after byte " + std::to_string(offset));
+    return same ? absl::OkStatus()
+                : absl::DataLossError(part.name + " differs after byte " + std::to_string(offset));
   }
 
  private:
@@ -63,7 +64,8 @@ class LargeTest : public Conformance {
   static constexpr int64_t kPeriod = 256;
 
   void SetUp() override {
-    if (std::getenv("QUANTD_LARGE_TESTS") == nullptr) GTEST_SKIP() << "large test skipped: set QUANTD_LARGE_TESTS=1";
+    if (std::getenv("QUANTD_LARGE_TESTS") == nullptr)
+      GTEST_SKIP() << "large test skipped: set QUANTD_LARGE_TESTS=1";
     Conformance::SetUp();
     // With one largest value in both, a scale for the whole tensor is also that of each.
     for (Tensor* tensor : {&body_, &tail_}) format::StoreAs(DType::kF16, tensor->data.data(), 0, 9);

@@ -26,14 +26,15 @@ class MatmulTest : public Conformance {
                                       const MatmulOptions& options = {}) {
     rows.push_back(weights.dense.info.shape[options.transpose ? 1 : 0]);
     const Tensor x = Gaussian(weights.dense.info.dtype, rows, random_);
-    return IsProduct(Must(client().Matmul(weights.quantized, x, options)), x, weights.dense, options)
+    return IsProduct(Must(client().Matmul(weights.quantized, x, options)), x, weights.dense,
+                     options)
            << " for " << ToString(weights.quantized.info.scheme) << " " << Name(x.info.dtype);
   }
 
   // All the formats that a matmul decodes.
   static std::vector<std::string> WeightSpecs() {
-    std::vector<std::string> specs = {"gptq:group=64", "gptq:group=32,version=2,g_idx=true", "awq:group=128",
-                                      "int4:group=64,g_idx=true", "int4:group=48"};
+    std::vector<std::string> specs = {"gptq:group=64", "gptq:group=32,version=2,g_idx=true",
+                                      "awq:group=128", "int4:group=64,g_idx=true", "int4:group=48"};
     for (const std::string& spec : FloatSpecs()) {
       if (!spec.starts_with("int8")) specs.push_back(spec);
     }
@@ -72,7 +73,8 @@ TEST_P(MatmulTest, EveryFormatBothWaysWithBias) {
       const Weights weights = MakeWeights(spec, dtype, {200, 384});
       for (const bool transpose : {true, false}) {
         const Tensor bias = Gaussian(dtype, {transpose ? 200 : 384}, random_);
-        for (const int64_t m : {3, 70}) EXPECT_TRUE(Multiplies(weights, {m}, {transpose, bias}));
+        for (const int64_t m : {3, 12, 70})
+          EXPECT_TRUE(Multiplies(weights, {m}, {transpose, bias}));
       }
     }
   }
@@ -85,22 +87,30 @@ TEST_P(MatmulTest, TheIdentityGivesExactlyWhatDequantizeDoes) {
     for (const DType dtype : kFloatTypes) {
       const Weights weights = MakeWeights(spec, dtype, {136, 384});
       const std::vector<float> dense = ValuesOf(weights.dense);
-      const std::vector<float> y =
-          ValuesOf(Must(client().Matmul(weights.quantized, MakeTensor(dtype, {384, 384}, identity))));
+      const std::vector<float> y = ValuesOf(
+          Must(client().Matmul(weights.quantized, MakeTensor(dtype, {384, 384}, identity))));
       for (size_t i = 0; i < y.size(); ++i) {
         ASSERT_EQ(y[i], dense[i % 136 * 384 + i / 136]) << spec << " " << Name(dtype) << " " << i;
       }
+      // One row takes other kernels.
+      const Tensor row =
+          MakeTensor(dtype, {384}, {identity.begin() + 384 * 77, identity.begin() + 384 * 78});
+      EXPECT_EQ(ValuesOf(Must(client().Matmul(weights.quantized, row))),
+                std::vector<float>(y.begin() + 136 * 77, y.begin() + 136 * 78))
+          << spec;
     }
   }
 }
 
 TEST_P(MatmulTest, RowsThatDoNotFillBlocksOrVectors) {
-  for (const char* spec : {"nf4:block=64", "fp4:block=32,nested=true", "blockwise8:block=64", "fp8:scale=block",
+  for (const char* spec :
+       {"nf4:block=64", "fp4:block=32,nested=true", "blockwise8:block=64", "fp8:scale=block",
         "fp8:scale=channel", "rowwise:bits=8", "int4:group=-1", "int4:group=16"}) {
     for (const int64_t k : {1, 7, 40, 96, 131}) {
       for (const DType dtype : kFloatTypes) {
         const Weights weights = MakeWeights(spec, dtype, {35, k});
-        for (const bool transpose : {true, false}) EXPECT_TRUE(Multiplies(weights, {5}, {transpose}));
+        for (const bool transpose : {true, false})
+          EXPECT_TRUE(Multiplies(weights, {5}, {transpose}));
       }
     }
   }
@@ -124,7 +134,8 @@ TEST_P(MatmulTest, ShapesThatHaveBrokenOtherLibraries) {
 
 TEST_P(MatmulTest, CrossesEveryTileSize) {
   const Weights weights = MakeWeights("affine:group=128", DType::kF16, {261, 1152});
-  for (const int64_t m : {15, 16, 17, 31, 32, 33, 63, 64, 65, 100, 127, 128, 129, 255, 256, 257, 700}) {
+  for (const int64_t m : {1,  2,  3,  4,   8,   9,   15,  16,  17,  31,  32, 33,
+                          63, 64, 65, 100, 127, 128, 129, 255, 256, 257, 700}) {
     EXPECT_TRUE(Multiplies(weights, {m}));
   }
 }
@@ -137,8 +148,10 @@ TEST_P(MatmulTest, PartialSumsAboveTheLargestHalfCancel) {
   for (const char* spec : {"affine:recipe=minmax", "nf4", "rowwise"}) {
     for (const bool transpose : {true, false}) {
       const Shape shape = transpose ? Shape{64, kDepth} : Shape{kDepth, 64};
-      const QuantizedTensor weights = Must(client().Quantize(Filled(DType::kF16, shape, 2), Spec(spec)));
-      const Tensor y = Must(client().Matmul(weights, MakeTensor(DType::kF16, {1, kDepth}, row), {transpose}));
+      const QuantizedTensor weights =
+          Must(client().Quantize(Filled(DType::kF16, shape, 2), Spec(spec)));
+      const Tensor y =
+          Must(client().Matmul(weights, MakeTensor(DType::kF16, {1, kDepth}, row), {transpose}));
       EXPECT_EQ(ValuesOf(y), std::vector<float>(64, 1024)) << spec;
     }
   }
@@ -177,7 +190,8 @@ TEST_P(MatmulTest, SmallSlotsAndRepeatsChangeNothing) {
     const Tensor y = Must(small_server().client().Matmul(weights.quantized, x));
     EXPECT_TRUE(IsProduct(y, x, weights.dense));
     for (int i = 0; i < 3; ++i) {
-      EXPECT_TRUE(SameBytes(Must(small_server().client().Matmul(weights.quantized, x)).data, y.data));
+      EXPECT_TRUE(
+          SameBytes(Must(small_server().client().Matmul(weights.quantized, x)).data, y.data));
     }
   }
 }

@@ -8,7 +8,8 @@ using absl::StatusCode;
 
 class ProtocolTest : public Conformance {
  protected:
-  // The parts in a random interleaving, cut at random bytes, a random number of chunks to a message.
+  // The parts in a random interleaving, cut at random bytes, a random number of chunks to a
+  // message.
   template <class Request>
   std::vector<Request> Shred(const Request& header, std::map<std::string, ByteView> parts) {
     std::vector<Request> requests = {header};
@@ -26,7 +27,9 @@ class ProtocolTest : public Conformance {
     return requests;
   }
 
-  v1::QuantizeRequest Header() const { return wire::RequestFor(QuantizeOp{{Affine{}, tensor_.info}}); }
+  v1::QuantizeRequest Header() const {
+    return wire::RequestFor(QuantizeOp{{Affine{}, tensor_.info}});
+  }
 
   v1::QuantizeRequest WithBytes(v1::QuantizeRequest request, size_t begin, size_t end) const {
     std::vector<uint8_t> bytes = tensor_.data;
@@ -36,10 +39,12 @@ class ProtocolTest : public Conformance {
   }
 
   // Also checks that nothing is left behind, and that the next call works.
-  testing::AssertionResult Refuses(const std::vector<v1::QuantizeRequest>& requests, const std::string& text) {
+  testing::AssertionResult Refuses(const std::vector<v1::QuantizeRequest>& requests,
+                                   const std::string& text) {
     const absl::Status status = Send(server(), requests).status;
     EXPECT_TRUE(Eventually([&] { return server().AtRest(); }));
-    EXPECT_TRUE(SameParts(Must(client().Quantize(tensor_, Affine{})), Must(Reference().Quantize(tensor_, Affine{}))));
+    EXPECT_TRUE(SameParts(Must(client().Quantize(tensor_, Affine{})),
+                          Must(Reference().Quantize(tensor_, Affine{}))));
     return Fails(status, StatusCode::kInvalidArgument, text);
   }
 
@@ -58,7 +63,8 @@ QUANTD_ON_BACKENDS(ProtocolTest, "cpu", "cuda");
 TEST_P(ProtocolTest, RandomShapesAndCutsGiveIdenticalBytes) {
   for (const std::string& spec : FloatSpecs()) {
     const DType dtype = kFloatTypes.at(random_() % 3);
-    const Shape shape = {static_cast<int64_t>(1 + random_() % 200), static_cast<int64_t>(128 + random_() % 3 * 128)};
+    const Shape shape = {static_cast<int64_t>(1 + random_() % 200),
+                         static_cast<int64_t>(128 + random_() % 3 * 128)};
     SCOPED_TRACE(spec + " " + ToString(shape));
     const Client& whole = small_server().client();
     const Tensor tensor = Gaussian(dtype, shape, random_);
@@ -72,11 +78,13 @@ TEST_P(ProtocolTest, RandomShapesAndCutsGiveIdenticalBytes) {
 
     QuantizedView view = quantized;
     view.parts.erase("outlier_cols");
-    EXPECT_TRUE(SameBytes(result(DequantizeOp{view.info}, view.parts).at("values"), Must(whole.Dequantize(view)).data));
+    EXPECT_TRUE(SameBytes(result(DequantizeOp{view.info}, view.parts).at("values"),
+                          Must(whole.Dequantize(view)).data));
 
     const Tensor x = Gaussian(dtype, {90, shape[1]}, random_);
     view.parts["x"] = x.data;
-    EXPECT_TRUE(SameBytes(result(MatmulOp{view.info, x.info}, view.parts).at("y"), Must(whole.Matmul(quantized, x)).data));
+    EXPECT_TRUE(SameBytes(result(MatmulOp{view.info, x.info}, view.parts).at("y"),
+                          Must(whole.Matmul(quantized, x)).data));
   }
 }
 
@@ -99,12 +107,14 @@ TEST_P(ProtocolTest, SmallOperationsTakeOneMessageEachWayOnOneStream) {
 }
 
 TEST_P(ProtocolTest, ALargeReplyFitsADefaultClient) {
-  const QuantizedTensor tensor = RandomQuantized({Affine{2, 128}, {DType::kF32, {2048, 2048}}}, random_);
+  const QuantizedTensor tensor =
+      RandomQuantized({Affine{2, 128}, {DType::kF32, {2048, 2048}}}, random_);
   v1::DequantizeRequest request = wire::RequestFor(DequantizeOp{tensor.info});
   for (const auto& [part, bytes] : tensor.parts) AddChunk(request, part, 0, bytes);
   const Reply reply = Send(server(), std::vector{request});
   Must(reply.status);
-  EXPECT_TRUE(SameBytes(reply.results.at(0).at("values"), Must(Reference().Dequantize(tensor)).data));
+  EXPECT_TRUE(
+      SameBytes(reply.results.at(0).at("values"), Must(Reference().Dequantize(tensor)).data));
 }
 
 TEST_P(ProtocolTest, AHeaderIsAnsweredBeforeAnyBytesAreSent) {
@@ -149,15 +159,18 @@ TEST_P(ProtocolTest, HeadersThatCannotBeServed) {
   };
   EXPECT_TRUE(RefusesHeader([&](Info& info) { affine(info)->set_bits(0); }, "bits=0"));
   EXPECT_TRUE(RefusesHeader([&](Info& info) { affine(info)->set_group(0); }, "group=0"));
-  EXPECT_TRUE(RefusesHeader([&](Info& info) { affine(info)->set_recipe(static_cast<v1::Affine::Recipe>(257)); },
-                            "recipe has the unknown value 257"));
+  EXPECT_TRUE(RefusesHeader(
+      [&](Info& info) { affine(info)->set_recipe(static_cast<v1::Affine::Recipe>(257)); },
+      "recipe has the unknown value 257"));
   EXPECT_TRUE(RefusesHeader([&](Info& info) { affine(info)->MergeFromString("\x78\x01"); },
                             "a parameter that this server does not know"));
   EXPECT_TRUE(RefusesHeader([](Info& info) { info.clear_scheme(); }, "scheme is not set"));
   EXPECT_TRUE(RefusesHeader([](Info& info) { info.mutable_scheme()->mutable_awq(); },
                             "awq: the first dimension of shape [4, 64]"));
-  EXPECT_TRUE(RefusesHeader([](Info& info) { info.mutable_tensor()->clear_dtype(); }, "info.tensor.dtype is not set"));
-  EXPECT_TRUE(RefusesHeader([](Info& info) { info.mutable_tensor()->set_dtype(v1::DATA_TYPE_I32); }, "dtype is i32"));
+  EXPECT_TRUE(RefusesHeader([](Info& info) { info.mutable_tensor()->clear_dtype(); },
+                            "info.tensor.dtype is not set"));
+  EXPECT_TRUE(RefusesHeader([](Info& info) { info.mutable_tensor()->set_dtype(v1::DATA_TYPE_I32); },
+                            "dtype is i32"));
   EXPECT_TRUE(RefusesHeader(shape({1LL << 32, 1LL << 32}), "overflows"));
   EXPECT_TRUE(RefusesHeader(shape({0, INT64_MAX, 64}), "overflows"));
   EXPECT_TRUE(RefusesHeader(shape({-4, 64}), "negative dimension"));
@@ -180,8 +193,9 @@ TEST_P(ProtocolTest, CallsCancelledMidwayLeaveNothingBehind) {
     const auto progress = [&](const Progress& now) {
       if (now.bytes_sent > round * (1 << 18)) stop.request_stop();
     };
-    const auto result = small_server().client().Quantize(tensor, Spec(round % 2 == 0 ? "affine" : "fp8"),
-                                                         {.stop = stop.get_token(), .progress = progress});
+    const auto result =
+        small_server().client().Quantize(tensor, Spec(round % 2 == 0 ? "affine" : "fp8"),
+                                         {.stop = stop.get_token(), .progress = progress});
     EXPECT_EQ(result.status().code(), StatusCode::kCancelled);
   }
   EXPECT_TRUE(Eventually([&] { return small_server().AtRest(); }));
@@ -194,13 +208,14 @@ TEST_P(ProtocolTest, MoreCallersThanSlotsGetTheirOwnBytes) {
   for (size_t i = 0; i < 40; ++i) {
     const Scheme scheme = Spec(FloatSpecs()[i % FloatSpecs().size()]);
     const Tensor tensor = Gaussian(DType::kBF16, {400, 512}, random_);
-    callers.emplace_back([this, scheme, tensor, expected = Must(Reference().Quantize(tensor, scheme))] {
-      for (int round = 0; round < 4; ++round) {
-        const auto got = small_server().client().Quantize(tensor, scheme);
-        ASSERT_TRUE(got.ok()) << got.status();
-        EXPECT_TRUE(SameParts(*got, expected));
-      }
-    });
+    callers.emplace_back(
+        [this, scheme, tensor, expected = Must(Reference().Quantize(tensor, scheme))] {
+          for (int round = 0; round < 4; ++round) {
+            const auto got = small_server().client().Quantize(tensor, scheme);
+            ASSERT_TRUE(got.ok()) << got.status();
+            EXPECT_TRUE(SameParts(*got, expected));
+          }
+        });
   }
 }
 

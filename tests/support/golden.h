@@ -13,12 +13,14 @@ class Golden {
  public:
   explicit Golden(const nlohmann::json& entry)
       : entry_(entry),
-        file_(Must(cli::SafetensorsFile::Open(DataPath("golden/" + entry["file"].get<std::string>())))) {}
+        file_(Must(
+            cli::SafetensorsFile::Open(DataPath("golden/" + entry["file"].get<std::string>())))) {}
 
   // Runs `check` on the cases of a scheme, which must number `count`.
   template <class Check>
   static void ForEach(const std::string& scheme, int count, const Check& check) {
-    static const auto kManifest = nlohmann::json::parse(std::ifstream(DataPath("golden/manifest.json")));
+    static const auto kManifest =
+        nlohmann::json::parse(std::ifstream(DataPath("golden/manifest.json")));
     for (const auto& entry : kManifest["cases"]) {
       if (entry["scheme"] != scheme) continue;
       SCOPED_TRACE(entry["name"].get<std::string>());

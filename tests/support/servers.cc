@@ -50,14 +50,15 @@ class SharedServers : public testing::Environment {
 };
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): it must register before main
-auto* const kShared = static_cast<SharedServers*>(testing::AddGlobalTestEnvironment(new SharedServers));
+auto* const kShared =
+    static_cast<SharedServers*>(testing::AddGlobalTestEnvironment(new SharedServers));
 
 }  // namespace
 
 server::ServerOptions SmallOptions() {
   server::ServerOptions options;
   options.listen = "127.0.0.1:0";
-  options.metrics_listen = "127.0.0.1:0";
+  options.metrics_listen = "";
   options.engine.backend.slot_bytes = 64 << 10;
   options.engine.backend.pool_bytes = 1 << 20;
   options.engine.backend.cpu_threads = 4;

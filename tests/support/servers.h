@@ -12,7 +12,8 @@
 
 namespace quantd::test {
 
-// Free ports, a small pool, and the smallest slots, so that modest tensors take many tiles.
+// A free port, a small pool, and the smallest slots, so that modest tensors take many tiles. There
+// is no metrics endpoint, which takes two seconds to stop.
 server::ServerOptions SmallOptions();
 
 class TestServer {
@@ -57,15 +58,15 @@ class Conformance : public testing::TestWithParam<std::string> {
   // With the smallest slots.
   const TestServer& small_server() const { return *small_server_; }
 
-  Random random_{20240229};  // NOLINT(bugprone-random-generator-seed): failures must repeat
+  Random random_{20240229};
 
  private:
   const TestServer* server_ = nullptr;
   const TestServer* small_server_ = nullptr;
 };
 
-#define QUANTD_ON_BACKENDS(suite, ...)                                    \
-  INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(__VA_ARGS__),         \
+#define QUANTD_ON_BACKENDS(suite, ...)                            \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(__VA_ARGS__), \
                            [](const auto& backend) { return backend.param; })
 
 }  // namespace quantd::test

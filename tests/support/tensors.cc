@@ -13,7 +13,8 @@ testing::AssertionResult Fails(const absl::Status& status, absl::StatusCode code
   if (status.code() == code && absl::StrContains(status.message(), text)) {
     return testing::AssertionSuccess();
   }
-  return testing::AssertionFailure() << "got " << status << ", not " << code << " with '" << text << "'";
+  return testing::AssertionFailure()
+         << "got " << status << ", not " << code << " with '" << text << "'";
 }
 
 Scheme Spec(const std::string& spec) { return Must(ParseScheme(spec)); }
@@ -76,7 +77,8 @@ QuantizedTensor RandomQuantized(const QuantizedInfo& info, Random& random) {
       groups = Elements(part.tensor.shape) / info.tensor.shape[0];
     } else if (part.name == "g_idx") {
       for (size_t at = 0; at < bytes.size(); at += 4) {
-        format::StoreAligned(&bytes[at], static_cast<int32_t>(random() % std::max<int64_t>(groups, 1)));
+        format::StoreAligned(&bytes[at],
+                             static_cast<int32_t>(random() % std::max<int64_t>(groups, 1)));
       }
     } else {
       for (uint8_t& byte : bytes) byte = random();
@@ -100,13 +102,15 @@ testing::AssertionResult SameBytes(ByteView got, ByteView expected) {
   }
   const auto differ = std::mismatch(got.begin(), got.end(), expected.begin());
   if (differ.first == got.end()) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "byte " << differ.first - got.begin() << " of " << got.size()
-                                     << " is " << +*differ.first << ", not " << +*differ.second;
+  return testing::AssertionFailure()
+         << "byte " << differ.first - got.begin() << " of " << got.size() << " is "
+         << +*differ.first << ", not " << +*differ.second;
 }
 
 testing::AssertionResult SameParts(const QuantizedView& got, const QuantizedView& expected) {
   if (got.parts.size() != expected.parts.size()) {
-    return testing::AssertionFailure() << got.parts.size() << " parts, not " << expected.parts.size();
+    return testing::AssertionFailure()
+           << got.parts.size() << " parts, not " << expected.parts.size();
   }
   for (const auto& [name, bytes] : expected.parts) {
     if (auto same = SameBytes(got.parts.at(name), bytes); !same) return same << " in part " << name;

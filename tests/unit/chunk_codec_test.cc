@@ -19,7 +19,8 @@ absl::StatusOr<wire::Frame> DecodeSliced(const std::string& bytes, Random& rando
 v1::QuantizeRequest Sample(Random& random) {
   v1::QuantizeRequest request = wire::RequestFor(QuantizeOp{{Affine{}, {DType::kF16, {4, 64}}}});
   for (const int64_t count : {0, 1, 700}) {
-    AddChunk(request, count == 0 ? "" : "values", count << 40, Gaussian(DType::kF32, {count}, random).data);
+    AddChunk(request, count == 0 ? "" : "values", count << 40,
+             Gaussian(DType::kF32, {count}, random).data);
   }
   return request;
 }
@@ -51,8 +52,16 @@ TEST(ChunkCodec, SkipsFieldsFromLaterReleases) {
   Random random(2);
   v1::QuantizeRequest request = Sample(random);
   // Field 5, in each wire type.
-  const std::string unknown = "\x28\x81\x01" "\x29" "abcdefgh" "\x2a\x02" "ab" "\x2d" "abcd";
-  ASSERT_TRUE(request.MergeFromString(unknown) && request.mutable_chunks(1)->MergeFromString(unknown));
+  const std::string unknown =
+      "\x28\x81\x01"
+      "\x29"
+      "abcdefgh"
+      "\x2a\x02"
+      "ab"
+      "\x2d"
+      "abcd";
+  ASSERT_TRUE(request.MergeFromString(unknown) &&
+              request.mutable_chunks(1)->MergeFromString(unknown));
   ExpectSame(Must(DecodeSliced(request.SerializeAsString(), random)), request);
 }
 
@@ -66,7 +75,8 @@ TEST(ChunkCodec, CopiesNoPayloadEitherWay) {
     message.Clear();
     ASSERT_EQ(frame.chunks.size(), 1);
     EXPECT_EQ(frame.chunks[0].offset, 1ULL << 33);
-    EXPECT_EQ(static_cast<const void*>(frame.chunks[0].data.chunk_begin()->data()), payload->data());
+    EXPECT_EQ(static_cast<const void*>(frame.chunks[0].data.chunk_begin()->data()),
+              payload->data());
     EXPECT_EQ(payload.use_count(), 2);
   }
   EXPECT_EQ(payload.use_count(), 1);

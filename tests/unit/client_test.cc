@@ -29,7 +29,9 @@ class ClientTest : public testing::Test {
   };
 
   absl::Status Pack(int64_t bytes, const CallOptions& call = {}) {
-    return server_.client().Run(QuantizeOp{{Uint4{}, {DType::kU8, {bytes}}}}, stream_, stream_, call).status();
+    return server_.client()
+        .Run(QuantizeOp{{Uint4{}, {DType::kU8, {bytes}}}}, stream_, stream_, call)
+        .status();
   }
 
   TestServer server_;
@@ -40,10 +42,10 @@ TEST_F(ClientTest, StreamsWithoutHoldingTheTensorAndReportsProgress) {
   constexpr int64_t kBytes = 512 << 20;
   Progress last;
   Must(Pack(kBytes, {.progress = [&](const Progress& now) {
-         EXPECT_GE(now.bytes_sent, last.bytes_sent);
-         EXPECT_GE(now.bytes_received, last.bytes_received);
-         last = now;
-       }}));
+              EXPECT_GE(now.bytes_sent, last.bytes_sent);
+              EXPECT_GE(now.bytes_received, last.bytes_received);
+              last = now;
+            }}));
   EXPECT_EQ(stream_.written, kBytes / 2);
   EXPECT_LT(stream_.lead, kBytes / 4);
   EXPECT_EQ(last.bytes_sent, kBytes);
@@ -54,7 +56,9 @@ TEST_F(ClientTest, StreamsWithoutHoldingTheTensorAndReportsProgress) {
 
 TEST_F(ClientTest, TheCallersOwnFailureEndsTheCall) {
   const auto fine = stream_.on_read;
-  const auto failing = [](int64_t offset) { return offset > 3 << 20 ? absl::AbortedError("disk") : absl::OkStatus(); };
+  const auto failing = [](int64_t offset) {
+    return offset > 3 << 20 ? absl::AbortedError("disk") : absl::OkStatus();
+  };
   stream_.on_read = failing;
   EXPECT_TRUE(Fails(Pack(1LL << 40), StatusCode::kAborted, "disk"));
   stream_.on_read = fine;
@@ -66,8 +70,10 @@ TEST_F(ClientTest, TheCallersOwnFailureEndsTheCall) {
 }
 
 TEST_F(ClientTest, DeadlinesAndStopsEndEvenAnEndlessCall) {
-  EXPECT_EQ(Pack(1LL << 46, {.deadline = absl::Now() + absl::Milliseconds(100)}).code(), StatusCode::kDeadlineExceeded);
-  EXPECT_EQ(Pack(2, {.deadline = absl::Now() - absl::Seconds(1)}).code(), StatusCode::kDeadlineExceeded);
+  EXPECT_EQ(Pack(1LL << 46, {.deadline = absl::Now() + absl::Milliseconds(100)}).code(),
+            StatusCode::kDeadlineExceeded);
+  EXPECT_EQ(Pack(2, {.deadline = absl::Now() - absl::Seconds(1)}).code(),
+            StatusCode::kDeadlineExceeded);
   const std::stop_source stop;
   stop.request_stop();
   EXPECT_EQ(Pack(1LL << 46, {.stop = stop.get_token()}).code(), StatusCode::kCancelled);
@@ -78,27 +84,33 @@ TEST_F(ClientTest, BuffersOfTheWrongSizeAreRefusedBeforeAnythingIsSent) {
   Tensor tensor = Filled(DType::kF16, {2, 64}, 1);
   QuantizedTensor quantized = Must(server_.client().Quantize(tensor, Affine{}));
   tensor.data.pop_back();
-  EXPECT_TRUE(IsInvalid(server_.client().Quantize(tensor, Affine{}),
-                        "too few bytes: part 'values' is f16 [2, 64], or 256 bytes, but its buffer has 255"));
+  EXPECT_TRUE(IsInvalid(
+      server_.client().Quantize(tensor, Affine{}),
+      "too few bytes: part 'values' is f16 [2, 64], or 256 bytes, but its buffer has 255"));
   quantized.parts.erase("biases");
   EXPECT_TRUE(IsInvalid(server_.client().Dequantize(quantized), "no buffer for part 'biases'"));
 }
 
 TEST_F(ClientTest, SeveralServersTakeCallsInTurn) {
-  const TestServer second;
+  server::ServerOptions options = SmallOptions();
+  options.engine.max_queue = 7;
+  const TestServer second(options);
   const std::string by_name = "localhost" + second.address().substr(second.address().find(':'));
   const Client client = Must(Client::Create({server_.address() + ", " + by_name}));
-  const std::string calls = R"(quantd_calls_total{rpc="GetInfo",status="OK"})";
-  EXPECT_TRUE(Eventually([&] { return client.GetInfo().ok() && server_.Metric(calls) > 0 && second.Metric(calls) > 0; }));
+  const auto who = [&] { return Must(client.GetInfo()).limits.at("max_queue"); };
+  EXPECT_TRUE(Eventually([&] { return who() == 7; }));
+  EXPECT_TRUE(Eventually([&] { return who() != 7; }));
 }
 
 TEST(ClientAddress, ABadOneOrADeadServerIsNamed) {
-  for (const char* address : {"", "localhost", "http://localhost:50051", "localhost:99999", "127.0.0.1:1,"}) {
+  for (const char* address :
+       {"", "localhost", "http://localhost:50051", "localhost:99999", "127.0.0.1:1,"}) {
     EXPECT_TRUE(IsInvalid(Client::Create({address}), "is not HOST:PORT")) << address;
   }
   const std::string gone = TestServer().address();
   const Client client = Must(Client::Create({gone}));
-  EXPECT_TRUE(Fails(client.Quantize(Filled(DType::kF16, {1, 64}, 1), Affine{}).status(), StatusCode::kUnavailable, gone));
+  EXPECT_TRUE(Fails(client.Quantize(Filled(DType::kF16, {1, 64}, 1), Affine{}).status(),
+                    StatusCode::kUnavailable, gone));
 }
 
 }  // namespace

@@ -12,7 +12,8 @@ using format::F16;
 // Every finite value keeps its code, and the points between neighbours go to the nearer, or on a
 // tie to the even one. `top` is the code of the largest finite value.
 template <class Decode, class Encode>
-void ExpectRoundsToNearestEven(uint32_t top, uint32_t sign, const Decode& decode, const Encode& encode) {
+void ExpectRoundsToNearestEven(uint32_t top, uint32_t sign, const Decode& decode,
+                               const Encode& encode) {
   for (uint32_t code = 0; code <= top; ++code) {
     ASSERT_EQ(encode(decode(code)), code);
     ASSERT_EQ(encode(-decode(code)), code | sign);
@@ -48,8 +49,9 @@ TEST(Numeric, HalfTypesInFull) {
 }
 
 TEST(Numeric, E4M3InFull) {
-  ExpectRoundsToNearestEven(0x7e, 0x80, [](uint32_t code) { return format::DecodeE4M3(code); },
-                            [](float x) { return format::EncodeE4M3(x); });
+  ExpectRoundsToNearestEven(
+      0x7e, 0x80, [](uint32_t code) { return format::DecodeE4M3(code); },
+      [](float x) { return format::EncodeE4M3(x); });
   EXPECT_EQ(format::DecodeE4M3(1), 0x1p-9F);
   EXPECT_EQ(format::DecodeE4M3(0x7e), 448);
   EXPECT_EQ(format::EncodeE4M3(1e9), 0x7e);
@@ -73,12 +75,15 @@ TEST(Spec, ReadsWhatItWrites) {
   std::vector<Scheme> schemes = format::AllSchemes();
   for (const std::string& spec : FloatSpecs()) schemes.push_back(Spec(spec));
   schemes.emplace_back(Int8Product{DType::kBF16});
-  schemes.emplace_back(Nf4{128, true, {format::Fp4Table().begin(), format::Fp4Table().end()}, {}, 0.1F});
-  for (const Scheme& scheme : schemes) EXPECT_TRUE(Spec(ToString(scheme)) == scheme) << ToString(scheme);
+  schemes.emplace_back(
+      Nf4{128, true, {format::Fp4Table().begin(), format::Fp4Table().end()}, {}, 0.1F});
+  for (const Scheme& scheme : schemes)
+    EXPECT_TRUE(Spec(ToString(scheme)) == scheme) << ToString(scheme);
 }
 
 TEST(Spec, ReadsWhatPeopleType) {
-  EXPECT_EQ(ToString(Spec(" Affine: bits = 3, GROUP=32,\r\n")), "affine:bits=3,group=32,recipe=mlx");
+  EXPECT_EQ(ToString(Spec(" Affine: bits = 3, GROUP=32,\r\n")),
+            "affine:bits=3,group=32,recipe=mlx");
   EXPECT_EQ(ToString(Spec("NF4")), "nf4:block=64,nested=false");
   EXPECT_EQ(ToString(Spec("int8:threshold=6.0")), "int8:threshold=6");
 }
@@ -121,8 +126,11 @@ TEST(Describe, RefusesWhatNoKernelCanDo) {
       {MatmulOp{{Int8{6}, matrix}, codes}, "threshold must be 0"},
       {MatmulOp{{Affine{}, matrix}, matrix, true, DType::kI32}, "bias: dtype is i32"},
       {MatmulOp{{Int8{}, matrix}, matrix, true, {}, DType::kI32}, "i32 needs i8 x"},
-      {MatmulOp{{Int8{}, {DType::kF16, {1, 1 << 17}}}, {DType::kI8, {1 << 17}}, true, {}, DType::kI32}, "could overflow"},
-      {MatmulOp{{Affine{}, {DType::kF16, {1LL << 40, 0}}}, {DType::kF16, {1LL << 40, 0}}}, "overflows"}};
+      {MatmulOp{
+           {Int8{}, {DType::kF16, {1, 1 << 17}}}, {DType::kI8, {1 << 17}}, true, {}, DType::kI32},
+       "could overflow"},
+      {MatmulOp{{Affine{}, {DType::kF16, {1LL << 40, 0}}}, {DType::kF16, {1LL << 40, 0}}},
+       "overflows"}};
   for (const auto& [operation, text] : cases) EXPECT_TRUE(IsInvalid(Describe(operation), text));
 }
 

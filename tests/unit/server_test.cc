@@ -23,11 +23,12 @@ class ServerTest : public testing::Test {
     for (int i = 0; i < devices; ++i) {
       server::Backend cpu = Must(server::OpenCpuBackend(options_.engine.backend));
       backend.pool_memory = cpu.pool_memory;
-      backend.drivers.push_back(std::make_unique<HookedDriver>(std::move(cpu.drivers[0]), std::to_string(i), [this] {
-        ++entered_;
-        gate_.WaitForNotification();
-        return failing_ ? absl::InternalError("the device broke") : absl::OkStatus();
-      }));
+      backend.drivers.push_back(
+          std::make_unique<HookedDriver>(std::move(cpu.drivers[0]), std::to_string(i), [this] {
+            ++entered_;
+            gate_.WaitForNotification();
+            return failing_ ? absl::InternalError("the device broke") : absl::OkStatus();
+          }));
     }
     server_ = std::make_unique<TestServer>(std::move(backend), options_);
   }
@@ -36,17 +37,25 @@ class ServerTest : public testing::Test {
     if (!gate_.HasBeenNotified()) gate_.Notify();
   }
 
+  void StartWithMetrics() {
+    options_.metrics_listen = "127.0.0.1:0";
+    Start();
+  }
+
   // Gives the device that served it.
-  std::future<absl::StatusOr<std::string>> Call(const Tensor& tensor, const CallOptions& call = {}) {
-    return std::async(std::launch::async, [&tensor, call, client = server_->client()]() -> absl::StatusOr<std::string> {
-      std::vector<uint8_t> codes(Elements(tensor.info.shape) / 2);
-      std::vector<uint8_t> absmax(codes.size() / 8);
-      MemorySource source({{"values", tensor.data}});
-      MemorySink sink({{"codes", AsMutableBytes(codes)}, {"absmax", AsMutableBytes(absmax)}});
-      const auto summary = client.Run(QuantizeOp{{Nf4{}, tensor.info}}, source, sink, call);
-      if (!summary.ok()) return summary.status();
-      return summary->device;
-    });
+  std::future<absl::StatusOr<std::string>> Call(const Tensor& tensor,
+                                                const CallOptions& call = {}) {
+    return std::async(
+        std::launch::async,
+        [&tensor, call, client = server_->client()]() -> absl::StatusOr<std::string> {
+          std::vector<uint8_t> codes(Elements(tensor.info.shape) / 2);
+          std::vector<uint8_t> absmax(codes.size() / 8);
+          MemorySource source({{"values", tensor.data}});
+          MemorySink sink({{"codes", AsMutableBytes(codes)}, {"absmax", AsMutableBytes(absmax)}});
+          const auto summary = client.Run(QuantizeOp{{Nf4{}, tensor.info}}, source, sink, call);
+          if (!summary.ok()) return summary.status();
+          return summary->device;
+        });
   }
 
   bool Entered(int count) const {
@@ -63,7 +72,8 @@ class ServerTest : public testing::Test {
   std::string RawCall(const std::string& method, const std::string& request) const {
     grpc::ClientContext context;
     grpc::CompletionQueue queue;
-    const auto stream = grpc::GenericStub(ChannelTo(*server_)).PrepareCall(&context, method, &queue);
+    const auto stream =
+        grpc::GenericStub(ChannelTo(*server_)).PrepareCall(&context, method, &queue);
     void* tag = nullptr;
     bool ok = false;
     grpc::Slice bytes(request);
@@ -91,7 +101,7 @@ class ServerTest : public testing::Test {
 };
 
 TEST_F(ServerTest, TilesOfOneCallOverlapUpToItsShareOfThePool) {
-  Start();
+  StartWithMetrics();
   auto call = Call(large_);
   EXPECT_TRUE(Entered(server::SlotPool::kDepth));
   EXPECT_EQ(server_->Metric("quantd_pool_used_bytes"), server::SlotPool::kDepth * (64 << 10));
@@ -119,7 +129,7 @@ TEST_F(ServerTest, TheLeastLoadedDeviceGetsTheWork) {
 TEST_F(ServerTest, AFullPoolQueuesAndThenRefuses) {
   options_.engine.backend.pool_bytes = options_.engine.backend.slot_bytes;
   options_.engine.max_queue = 1;
-  Start();
+  StartWithMetrics();
   auto running = Call(large_);
   EXPECT_TRUE(Entered(1));
   auto waiting = Call(large_);
@@ -136,7 +146,7 @@ TEST_F(ServerTest, AFullPoolQueuesAndThenRefuses) {
 
 TEST_F(ServerTest, ACancelledCallsSlotsStayWithTheDeviceUntilItHasDone) {
   options_.engine.backend.streams = 1;
-  Start();
+  StartWithMetrics();
   std::stop_source stop;
   auto call = Call(large_, {.stop = stop.get_token()});
   EXPECT_TRUE(Reads("quantd_pool_used_bytes", 4 << 16));
@@ -172,7 +182,8 @@ TEST_F(ServerTest, PartsMayRunAheadOnlyWithinTheBudget) {
   Start();
   Open();
   Random random(3);
-  const QuantizedTensor tensor = RandomQuantized({Affine{8, 32}, {DType::kF16, {3072, 4096}}}, random);
+  const QuantizedTensor tensor =
+      RandomQuantized({Affine{8, 32}, {DType::kF16, {3072, 4096}}}, random);
   v1::DequantizeRequest request = wire::RequestFor(DequantizeOp{tensor.info});
   AddChunk(request, "codes", 0, tensor.parts.at("codes"));
   EXPECT_TRUE(Fails(Send(*server_, std::vector{request}).status, StatusCode::kResourceExhausted,
@@ -199,7 +210,8 @@ TEST_F(ServerTest, StoppingCancelsWhatOutlastsTheDrain) {
   grpc::ClientContext context;
   const auto stream = v1::Quantizer::NewStub(ChannelTo(*server_))->Quantize(&context);
   v1::Response header;
-  ASSERT_TRUE(stream->Write(wire::RequestFor(QuantizeOp{{Nf4{}, large_.info}})) && stream->Read(&header));
+  ASSERT_TRUE(stream->Write(wire::RequestFor(QuantizeOp{{Nf4{}, large_.info}})) &&
+              stream->Read(&header));
   server_ = nullptr;
   EXPECT_FALSE(stream->Finish().ok());
 }
@@ -210,8 +222,10 @@ TEST_F(ServerTest, ATakenPortIsAnError) {
        {&server::ServerOptions::listen, &server::ServerOptions::metrics_listen}) {
     server::ServerOptions options = options_;
     options.*address = server_->address();
-    EXPECT_TRUE(Fails(server::Server::Start(Must(server::OpenCpuBackend(options.engine.backend)), options).status(),
-                      StatusCode::kUnavailable, "the port is taken"));
+    EXPECT_TRUE(
+        Fails(server::Server::Start(Must(server::OpenCpuBackend(options.engine.backend)), options)
+                  .status(),
+              StatusCode::kUnavailable, "the port is taken"));
   }
 }
 
@@ -221,13 +235,13 @@ TEST_F(ServerTest, AnswersHealthAndReflection) {
   EXPECT_EQ(RawCall("/grpc.health.v1.Health/Check", ""), "\x08\x01");
   EXPECT_EQ(RawCall("/grpc.health.v1.Health/Check", "\x0a\x13quantd.v1.Quantizer"), "\x08\x01");
   // ServerReflectionRequest{file_containing_symbol}.
-  const std::string file =
-      RawCall("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", "\x22\x13quantd.v1.Quantizer");
+  const std::string file = RawCall("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+                                   "\x22\x13quantd.v1.Quantizer");
   EXPECT_NE(file.find("QuantizedMatmul"), std::string::npos);
 }
 
 TEST_F(ServerTest, CountsWhatItServes) {
-  Start();
+  StartWithMetrics();
   Open();
   const Client& client = server_->client();
   const QuantizedTensor weights = Must(client.Quantize(small_, Affine{}));

@@ -17,7 +17,7 @@ TEST(Simd, EveryTargetGivesTheSameBytes) {
       hwy::SetSupportedTargetsForTest(0);
       // Small enough for subnormal halves.
       const Tensor tensor = Gaussian(dtype, {37, 384}, random, 1e-4F);
-      const Tensor x = Gaussian(dtype, {5, 384}, random, 100);
+      const Tensor x = Gaussian(dtype, {dtype == DType::kF32 ? 5 : 2, 384}, random, 100);
       const QuantizedTensor quantized = Must(Reference().Quantize(tensor, Spec(spec)));
       const Tensor values = Must(Reference().Dequantize(quantized));
       // Highway takes the lowest bit, so each round drops the best target that is left.

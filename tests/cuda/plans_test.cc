@@ -1,0 +1,171 @@
+// Every launch that the matmul's planner can choose, whether or not it does on this GPU. Each
+// buffer is its own allocation, so that compute-sanitizer sees any overrun.
+#include <set>
+
+#include "kernels/cuda/matmul_plan.h"
+#include "server/backend/driver.h"
+#include "tests/support/servers.h"
+
+namespace quantd::test {
+namespace {
+
+using cuda::MatmulPlan;
+
+void MustSucceed(cudaError_t error) {
+  if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
+}
+
+class PlansTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    const auto backend = server::OpenCudaBackend(SmallOptions().engine.backend);
+    if (!backend.ok()) {
+      NoGpu(backend.status());
+      return;
+    }
+    MustSucceed(cuda::QueryGpu(gpu_));
+  }
+
+  void* Poisoned(int64_t bytes) {
+    void* memory = nullptr;
+    bytes = format::RoundUp(bytes, 4);
+    MustSucceed(cudaMalloc(&memory, bytes));
+    memory_.emplace_back(memory, cudaFree);
+    MustSucceed(cudaMemset(memory, 0xff, bytes));
+    return memory;
+  }
+
+  void* Upload(ByteView bytes) {
+    void* memory = Poisoned(std::ssize(bytes));
+    MustSucceed(cudaMemcpy(memory, bytes.data(), bytes.size(), cudaMemcpyHostToDevice));
+    return memory;
+  }
+
+  std::vector<MatmulPlan> PlansFor(const format::MatmulTask& task,
+                                   const std::vector<int>& splits) const {
+    cuda::Gpu portable = gpu_;
+    portable.hopper = false;
+    std::vector<MatmulPlan> plans = {cuda::PlanMatmul(portable, task)};
+    for (const int warps : {4, 8, 16}) {
+      if (const auto plan = cuda::NarrowPlan(gpu_, task, warps)) plans.push_back(*plan);
+    }
+    for (const int tokens : {16, 32, 64, 128, 256}) {
+      for (const int count : splits) {
+        if (const auto plan = cuda::HopperPlan(gpu_, task, tokens, count)) plans.push_back(*plan);
+      }
+    }
+    return plans;
+  }
+
+  void CheckEveryPlan(const std::string& spec, DType dtype, int64_t m, const Shape& shape,
+                      const std::vector<int>& splits) {
+    const QuantizedTensor weights =
+        Must(Reference().Quantize(Gaussian(dtype, shape, random_), Spec(spec)));
+    const Tensor dense = Must(Reference().Dequantize(weights));
+    const Tensor x = Gaussian(dtype, {m, shape[1]}, random_);
+    const Tensor bias = Gaussian(dtype, {shape[0]}, random_);
+    const Tensor reference = Must(Reference().Matmul(weights, x, {true, bias}));
+
+    const MatmulOp op{weights.info, x.info, true, dtype};
+    std::map<std::string, ByteView> parts = QuantizedView(weights).parts;
+    parts.insert({{"x", x.data}, {"bias", bias.data}});
+    std::vector<void*> inputs;
+    for (const Part& part : Must(Describe(op)).inputs)
+      inputs.push_back(Upload(parts.at(part.name)));
+    Tensor y = reference;
+    const std::array outputs = {Poisoned(std::ssize(y.data))};
+    auto task = std::get<format::MatmulTask>(
+        format::Bind(op, 0, m, inputs, outputs, Upload(format::Tables(weights.info.scheme))));
+    const std::array<uint64_t, 1> no_fault = {};
+    cuda::Context context{gpu_, nullptr, nullptr,
+                          static_cast<format::Fault*>(Upload(AsBytes(no_fault)))};
+    context.scratch =
+        Poisoned(cuda::ScratchBytes({gpu_.multiprocessors, gpu_.shared_bytes, false}, task));
+    if (const int64_t bytes = cuda::PackedBytes(task); bytes > 0) {
+      void* packed = Poisoned(bytes);
+      MustSucceed(cuda::Run(format::PrepackTask{task.weights, packed}, context));
+      task.packed = packed;
+    }
+
+    // With few multiprocessors to plan for, a block takes several tiles.
+    context.gpu.multiprocessors = 2;
+    for (const MatmulPlan& plan : PlansFor(task, splits)) {
+      SCOPED_TRACE(testing::Message()
+                   << spec << " " << Name(dtype) << ", kernel " << static_cast<int>(plan.kernel)
+                   << ", " << plan.tokens << "x" << plan.splits);
+      const auto run = [&] {
+        MustSucceed(cudaMemset(outputs[0], 0xff, y.data.size()));
+        MustSucceed(cuda::Run(task, plan, context));
+        MustSucceed(cudaMemcpy(y.data.data(), outputs[0], y.data.size(), cudaMemcpyDeviceToHost));
+        return y.data;
+      };
+      const std::vector<uint8_t> first = run();
+      EXPECT_TRUE(SameBytes(run(), first));
+      EXPECT_TRUE(spec.starts_with("int8") ? SameBytes(y.data, reference.data)
+                                           : IsProduct(y, x, dense, {true, bias}));
+    }
+    memory_.clear();
+  }
+
+ private:
+  cuda::Gpu gpu_;
+  std::vector<std::shared_ptr<void>> memory_;
+  Random random_{11};
+};
+
+TEST_F(PlansTest, EveryTileAndSplit) {
+  // More steps than stages, and a short last one. N is a multiple of 4 in only one of the two.
+  for (const char* spec : {"affine:group=32", "int8"}) {
+    CheckEveryPlan(spec, DType::kF16, 270, {260, 1312}, {1, 2, 3, 4, 6, 8});
+    CheckEveryPlan(spec, DType::kBF16, 7, {131, 4640}, {1, 2, 3, 4, 6, 8});
+  }
+  CheckEveryPlan("int8:threshold=3", DType::kF16, 20, {132, 400}, {1, 2});
+}
+
+TEST_F(PlansTest, EveryUnpacker) {
+  for (const char* spec :
+       {"affine:bits=2,group=128", "affine:bits=4,group=64", "affine:bits=8,group=32",
+        "rowwise:bits=2", "rowwise:bits=4", "rowwise:bits=8", "nf4", "blockwise8:block=64",
+        "fp8:scale=block", "int4:symmetric=false"}) {
+    for (const DType dtype : {DType::kF16, DType::kBF16}) {
+      for (const int64_t m : {1, 11, 40})
+        CheckEveryPlan(spec, dtype, m, {136, 384}, {m == 11 ? 2 : 1});
+    }
+  }
+}
+
+// The planner needs no GPU.
+TEST(Planner, FitsEveryGpuAndReachesEveryKernel) {
+  const std::vector<cuda::Gpu> gpus = {{132, 227 << 10, true, {0, 132, 66, 39, 30, 22, 17, 15, 15}},
+                                       {108, 163 << 10, false},
+                                       {58, 99 << 10, false}};
+  std::set<MatmulPlan::Kernel> seen;
+  for (const cuda::Gpu& gpu : gpus) {
+    for (const std::string& spec : FloatSpecs()) {
+      for (const int64_t m : {1, 8, 9, 16, 17, 100, 700, 100000}) {
+        for (const int64_t k : {128, 11008, 1 << 18}) {
+          const DType dtype = m == 17 ? DType::kF32 : DType::kF16;
+          const MatmulOp op{{Spec(spec), {dtype, {1024, k}}}, {dtype, {m, k}}};
+          const std::vector<void*> inputs(Must(Describe(op)).inputs.size());
+          const std::vector<uint8_t> tables = format::Tables(op.weights.scheme);
+          const auto task =
+              std::get<format::MatmulTask>(format::Bind(op, 0, m, inputs, inputs, tables.data()));
+          const MatmulPlan plan = cuda::PlanMatmul(gpu, task);
+          seen.insert(plan.kernel);
+          EXPECT_TRUE(gpu.hopper || plan.kernel != MatmulPlan::Kernel::kHopper);
+          EXPECT_EQ(plan.packed.bytes(), cuda::PackedBytes(task));
+          if (plan.kernel == MatmulPlan::Kernel::kNarrow) {
+            EXPECT_LT(2 * plan.splits * cuda::NarrowStageBytes(plan.packed, m), gpu.shared_bytes);
+          }
+          if (spec.starts_with("int8")) {
+            EXPECT_LE(format::CeilDiv(k, plan.splits) * 128 * 128, INT32_MAX);
+          }
+        }
+      }
+    }
+  }
+  EXPECT_EQ(seen.size(), 5);
+}
+
+}  // namespace
+}  // namespace quantd::test
