@@ -1,0 +1,180 @@
+#!/usr/bin/env python3
+"""Draws the tables and the chart of docs/performance.md from run.py's results."""
+
+import argparse
+import json
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+
+Results = dict[str, Any]
+
+DOCS = Path(__file__).parents[1] / "docs"
+AFFINE = "affine:bits=4,group=128"
+VARIANTS = ((AFFINE, "f16"), (AFFINE, "bf16"), ("int4", "f16"), ("int4", "bf16"))
+PEERS = ("tinygemm", "gemlite", "bitsandbytes")
+# Marlin is not packaged. These are its times over dense f16's, from a separate run on an H100.
+MARLIN_OVER_DENSE = {
+    4096: {1: 10.6 / 16.2, 16: 10.9 / 16.4, 64: 23.8 / 15.5, 256: 28.5 / 19.5, 4096: 389 / 183},
+    14336: {1: 17.3 / 44.7, 16: 18.0 / 46.9, 64: 29.6 / 46.9, 256: 87.5 / 52.7, 4096: 1388 / 637},
+    8192: {1: 52.5 / 167, 16: 54.1 / 168, 64: 87.9 / 175, 256: 308 / 185, 4096: 5480 / 2506},
+}
+
+
+def _text(cell: object) -> str:
+    if isinstance(cell, float):
+        return f"{cell:,.0f}" if cell >= 100 else f"{cell:.1f}"
+    return "" if cell is None else str(cell)
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [head, ["---"] * len(head), *rows]
+    return "\n".join("| " + " | ".join(map(_text, line)) + " |" for line in lines)
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.2f}×"
+
+
+def _shape(record: Results) -> str:
+    return f"{record['n']} × {record['k']}"
+
+
+def _cells(results: Results) -> list[Results]:
+    """One entry for each shape and M, with our variants' times and Marlin's estimate."""
+    cells: dict[tuple[int, int], Results] = {}
+    for record in results["four_bit"]:
+        cell = cells.setdefault((record["n"], record["m"]), record | {"ours": {}})
+        cell["ours"][record["scheme"], record["dtype"]] = record["us"]
+        cell["marlin_us"] = cell["dense_us"] * MARLIN_OVER_DENSE[record["n"]][record["m"]]
+        cell["best_us"] = min(cell.get(f"{name}_us", float("inf")) for name in (*PEERS, "marlin"))
+    return list(cells.values())
+
+
+def codecs(results: Results) -> str:
+    def cell(scheme: str, op: str) -> list[str]:
+        for record in results["codecs"]:
+            if (record["scheme"], record["op"]) == (scheme, op):
+                peer = f"{record['peer_gbps']:,.0f} ({record['peer']})" if "peer" in record else ""
+                return [
+                    f"{record['gbps']:,.0f} ({record['gbps'] / results['copy_gbps']:.0%})",
+                    peer,
+                ]
+        return ["", ""]
+
+    schemes = dict.fromkeys(record["scheme"] for record in results["codecs"])
+    rows = ([f"`{s}`", *cell(s, "quantize"), *cell(s, "dequantize")] for s in schemes)
+    table = _table(["Scheme", "Quantize", "Peer", "Dequantize", "Peer"], rows)
+    return f"{table}\n\nA device-to-device copy moves {results['copy_gbps']:,.0f} GB/s."
+
+
+def four_bit(results: Results) -> str:
+    cells = _cells(results)
+    head = ["N × K", "M", "affine f16", "affine bf16", "int4 f16", "int4 bf16", "dense f16"]
+    rows = (
+        [_shape(cell), cell["m"], *(cell["ours"][variant] for variant in VARIANTS)]
+        + [cell.get(f"{name}_us") for name in ("dense", "marlin", *PEERS)]
+        for cell in cells
+    )
+    table = _table([*head, "Marlin (estimate)", "tinygemm", "GemLite", "bitsandbytes NF4"], rows)
+    means = (
+        statistics.geometric_mean(cell["best_us"] / cell["ours"][variant] for cell in cells)
+        for variant in VARIANTS
+    )
+    summary = "Over each row's fastest 4-bit peer, the four columns' geometric means are"
+    return f"{table}\n\n{summary} {', '.join(map(_times, means))}."
+
+
+def _against(records: Iterable[Results], key: str, name: str) -> str:
+    rows = ([_shape(r), r["m"], r["us"], r[key], _times(r[key] / r["us"])] for r in records)
+    return _table(["N × K", "M", "quantd", name, "Speed-up"], rows)
+
+
+def other_formats(results: Results) -> str:
+    def row(r: Results) -> list[object]:
+        share = r["weight_bytes"] / r["us"] / 1e3 / results["copy_gbps"]
+        return [f"`{r['scheme']}`", r["m"], r["us"], f"{share:.0%}"]
+
+    return _table(["Scheme", "M", "µs", "Of copy bandwidth"], map(row, results["other_formats"]))
+
+
+def cpu(results: Results) -> str:
+    def row(r: Results) -> list[object]:
+        ours = r.get("allocating_us", r["us"])
+        times = (r["us"], r.get("allocating_us"), r["peer_us"])
+        cells = (time and f"{time / 1e3:.1f}" for time in times)
+        return [
+            r["op"],
+            f"`{r['scheme']}`",
+            r["dtype"],
+            *cells,
+            r["peer"],
+            _times(r["peer_us"] / ours),
+        ]
+
+    head = ["Operation", "Scheme", "Type", "quantd", "Allocating", "Peer", "", "Speed-up"]
+    table = _table(head, map(row, results["cpu"]))
+    return f"{table}\n\nOn {results['cores']} cores of an {results['processor']}."
+
+
+def tables(results: Results) -> dict[str, str]:
+    nf4 = (record for record in results["four_bit"] if record["scheme"] == "nf4")
+    return {
+        "codecs": codecs(results),
+        "four_bit": four_bit(results),
+        "nf4": _against(nf4, "bitsandbytes_us", "bitsandbytes"),
+        "other_formats": other_formats(results),
+        "w8a8": _against(results["w8a8"], "int_mm_us", "`torch._int_mm`"),
+        "cliffs": _against(results["cliffs"], "dense_us", "dense f16"),
+        "portable": _against(results["portable"], "dense_us", "dense f16"),
+        "prepack": _table(["N × K", "µs"], ([_shape(r), r["us"]] for r in results["prepack"])),
+        "cpu": cpu(results),
+    }
+
+
+def chart(results: Results, path: Path) -> None:
+    cells = _cells(results)
+    shapes = dict.fromkeys(map(_shape, cells))
+    figure, axes = plt.subplots(1, len(shapes), figsize=(11, 3.4), sharey=True, layout="tight")
+    labels = {
+        "marlin": "Marlin (estimate)",
+        "gemlite": "GemLite",
+        "bitsandbytes": "bitsandbytes NF4",
+    }
+    for axis, shape in zip(axes, shapes, strict=True):
+        mine = [cell for cell in cells if _shape(cell) == shape]
+        ours = [cell["dense_us"] / cell["ours"][VARIANTS[0]] for cell in mine]
+        axis.plot([cell["m"] for cell in mine], ours, "o-", linewidth=2.5, label="quantd")
+        for name in ("marlin", *PEERS):
+            timed = [cell for cell in mine if f"{name}_us" in cell]
+            ratios = [cell["dense_us"] / cell[f"{name}_us"] for cell in timed]
+            axis.plot([cell["m"] for cell in timed], ratios, ".--", label=labels.get(name, name))
+        axis.axhline(1, color="gray", linewidth=0.8)
+        axis.set(xscale="log", xlabel="M", title=f"N × K = {shape}")
+        axis.set_xticks([cell["m"] for cell in mine], [str(cell["m"]) for cell in mine])
+        axis.minorticks_off()
+    axes[0].set_ylabel("speed-up over dense f16")
+    axes[0].legend(frameon=False, fontsize=8)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="+", type=Path, help="together they must have every suite")
+    results: Results = {}
+    for path in parser.parse_args().results:
+        results |= json.loads(path.read_text())
+    page = DOCS / "performance.md"
+    text = page.read_text()
+    for name, table in tables(results).items():
+        text = re.sub(f"(<!-- {name} -->\n).*?(<!-- end -->)", f"\\1{table}\n\\2", text, flags=re.S)
+    page.write_text(text)
+    chart(results, DOCS / "matmul.png")
+
+
+if __name__ == "__main__":
+    main()
