@@ -3,6 +3,8 @@
 
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
+#include <absl/strings/cord.h>
+#include <absl/strings/escaping.h>
 #include <absl/strings/str_cat.h>
 
 #include <type_traits>
@@ -35,10 +37,27 @@ absl::Status Invalid(const Pieces&... pieces) {
   return absl::InvalidArgumentError(absl::StrCat(pieces...));
 }
 
+// A caller's text, cut short and escaped, for a message.
+inline std::string Quoted(absl::string_view text) {
+  return absl::StrCat("'", absl::CHexEscape(text.substr(0, 80)), "'");
+}
+
+inline constexpr const char* kPermanentMark = "quantd/permanent";
+
+// Marks a failure that another try would only repeat, whatever its code.
+inline absl::Status Permanent(absl::Status status) {
+  status.SetPayload(kPermanentMark, absl::Cord());
+  return status;
+}
+inline bool IsPermanent(const absl::Status& status) {
+  return status.GetPayload(kPermanentMark).has_value();
+}
+
 // The same failure, with `context` in front of its message.
 inline absl::Status Annotate(const absl::Status& status, absl::string_view context) {
-  return status.ok() ? status
-                     : absl::Status(status.code(), absl::StrCat(context, ": ", status.message()));
+  if (status.ok()) return status;
+  const absl::Status longer(status.code(), absl::StrCat(context, ": ", status.message()));
+  return IsPermanent(status) ? Permanent(longer) : longer;
 }
 
 // Calls into the format layer, which knows nothing of Abseil, and turns its FormatError into

@@ -1,5 +1,6 @@
 #include "proto/convert.h"
 
+#include <array>
 #include <string>
 
 #include "common/status.h"
@@ -112,6 +113,90 @@ QuantizedInfo InfoOf(const v1::QuantizedInfo& message, const std::string& field)
   return {SchemeOf(message.scheme()), TensorOf(message.tensor(), field + ".tensor")};
 }
 
+v1::DataType NumberOf(std::optional<DType> dtype) {
+  return dtype ? static_cast<v1::DataType>(*dtype) : v1::DATA_TYPE_UNSPECIFIED;
+}
+
+std::optional<DType> OptionalType(int number, std::string_view field) {
+  return number == v1::DATA_TYPE_UNSPECIFIED ? std::nullopt : std::optional(TypeOf(number, field));
+}
+
+Request RequestOf(const v1::QuantizeHeader& header) {
+  return {Operation(QuantizeOp{InfoOf(header.info(), "info")})};
+}
+
+Request RequestOf(const v1::DequantizeHeader& header) {
+  return {Operation(DequantizeOp{InfoOf(header.info(), "info")})};
+}
+
+Request RequestOf(const v1::PutWeightsHeader& header) {
+  return {PutWeightsOp{
+      {InfoOf(header.weights(), "weights"), !header.has_transpose() || header.transpose(),
+       OptionalType(header.bias(), "bias")},
+      header.quantize(),
+      header.return_parts()}};
+}
+
+Request RequestOf(const v1::MatmulHeader& header) {
+  const std::optional<DType> bias = OptionalType(header.bias(), "bias");
+  const std::optional<DType> output = OptionalType(header.output(), "output");
+  if (header.handle().empty()) {
+    return {Operation(MatmulOp{InfoOf(header.weights(), "weights"), TensorOf(header.x(), "x"),
+                               !header.has_transpose() || header.transpose(), bias, output})};
+  }
+  Require(!header.has_weights() && !header.has_transpose(),
+          "handle is set, so weights and transpose must not be: PutWeights gave those");
+  return {ResidentMatmulOp{header.handle(), TensorOf(header.x(), "x"), bias, output,
+                           header.reproducible(), header.report_missing()}};
+}
+
+void WriteOptions(const Request& request, v1::OperationOptions& out) {
+  for (const SharedPart& shared : request.shared) {
+    v1::SharedPart& entry = *out.add_shared();
+    entry.set_part(shared.part);
+    entry.set_region(shared.region);
+    entry.set_offset(shared.offset);
+  }
+  if (const auto& origin = request.origin) {
+    out.mutable_origin()->mutable_shape()->Assign(origin->shape.begin(), origin->shape.end());
+    out.mutable_origin()->set_first_element(origin->first_element);
+  }
+  if (request.timeout != absl::InfiniteDuration()) {
+    out.set_timeout_seconds(std::max(absl::ToDoubleSeconds(request.timeout), 1e-9));
+  }
+}
+
+void ReadOptions(const v1::OperationOptions& options, Request& request) {
+  for (const v1::SharedPart& shared : options.shared()) {
+    request.shared.push_back({shared.part(), shared.region(), shared.offset()});
+  }
+  if (options.has_origin()) {
+    const Origin origin{{options.origin().shape().begin(), options.origin().shape().end()},
+                        options.origin().first_element()};
+    Require(origin.first_element >= 0 && origin.first_element < Elements(origin.shape),
+            "options.origin.first_element is ", origin.first_element, ", which is outside shape ",
+            ToString(origin.shape));
+    request.origin = origin;
+  }
+  Require(options.timeout_seconds() >= 0, "options.timeout_seconds is ", options.timeout_seconds());
+  if (options.timeout_seconds() > 0) request.timeout = absl::Seconds(options.timeout_seconds());
+}
+
+template <class Wire>
+std::optional<Request> ParseAs(const std::string& envelope) {
+  Wire message;
+  Require(message.ParseFromString(envelope), "header is not valid Protocol Buffers");
+  std::optional<Request> request;
+  if (message.has_header()) request = RequestOf(message.header());
+  if constexpr (std::is_same_v<Wire, v1::MatmulRequest>) {
+    Require(!message.has_put() || !request, "header and put are both set");
+    if (message.has_put()) request = RequestOf(message.put());
+  }
+  Require(request || !message.has_options(), "options is set in a message that has no header");
+  if (request) ReadOptions(message.options(), *request);
+  return request;
+}
+
 }  // namespace
 
 void ToProto(const TensorInfo& tensor, v1::TensorInfo& out) {
@@ -124,6 +209,20 @@ void ToProto(const Part& part, v1::PartInfo& out) {
   ToProto(part.tensor, *out.mutable_tensor());
   out.set_bytes(part.bytes());
   out.set_ragged(part.ragged);
+  out.set_unit_bytes(part.unit_bytes);
+}
+
+absl::StatusOr<v1::DescribeResponse> Describe(const v1::DescribeRequest& request) {
+  return Checked([&] {
+    const Layout layout = format::Describe(InfoOf(request.info(), "info"));
+    v1::DescribeResponse reply;
+    for (const Part& part : layout.parts) ToProto(part, *reply.add_parts());
+    reply.set_unit(layout.unit);
+    reply.set_flat(layout.flat);
+    reply.set_whole_quantize(layout.whole_quantize);
+    reply.set_whole_dequantize(layout.whole_dequantize);
+    return reply;
+  });
 }
 
 v1::QuantizeRequest RequestFor(const QuantizeOp& op) {
@@ -144,27 +243,71 @@ v1::MatmulRequest RequestFor(const MatmulOp& op) {
   ToProto(op.weights, *header.mutable_weights());
   ToProto(op.x, *header.mutable_x());
   header.set_transpose(op.transpose);
-  if (op.bias) header.set_bias(static_cast<v1::DataType>(*op.bias));
-  if (op.output) header.set_output(static_cast<v1::DataType>(*op.output));
+  header.set_bias(NumberOf(op.bias));
+  header.set_output(NumberOf(op.output));
   return request;
 }
 
-absl::StatusOr<Operation> FromProto(const v1::QuantizeHeader& header) {
-  return Checked([&]() -> Operation { return QuantizeOp{InfoOf(header.info(), "info")}; });
+v1::MatmulRequest RequestFor(const ResidentMatmulOp& op) {
+  v1::MatmulRequest request;
+  v1::MatmulHeader& header = *request.mutable_header();
+  header.set_handle(op.handle);
+  ToProto(op.x, *header.mutable_x());
+  header.set_bias(NumberOf(op.bias));
+  header.set_output(NumberOf(op.output));
+  header.set_reproducible(op.reproducible);
+  header.set_report_missing(op.report_missing);
+  return request;
 }
 
-absl::StatusOr<Operation> FromProto(const v1::DequantizeHeader& header) {
-  return Checked([&]() -> Operation { return DequantizeOp{InfoOf(header.info(), "info")}; });
+v1::PutWeightsRequest RequestFor(const PutWeightsOp& op) {
+  v1::PutWeightsRequest request;
+  v1::PutWeightsHeader& header = *request.mutable_header();
+  ToProto(op.weights.quantized, *header.mutable_weights());
+  header.set_transpose(op.weights.transpose);
+  header.set_bias(NumberOf(op.weights.bias));
+  header.set_quantize(op.quantize);
+  header.set_return_parts(op.return_parts);
+  return request;
 }
 
-absl::StatusOr<Operation> FromProto(const v1::MatmulHeader& header) {
-  return Checked([&]() -> Operation {
-    MatmulOp op{InfoOf(header.weights(), "weights"), TensorOf(header.x(), "x"),
-                !header.has_transpose() || header.transpose()};
-    if (header.bias() != v1::DATA_TYPE_UNSPECIFIED) op.bias = TypeOf(header.bias(), "bias");
-    if (header.output() != v1::DATA_TYPE_UNSPECIFIED) op.output = TypeOf(header.output(), "output");
-    return op;
-  });
+const char* NameOf(Rpc rpc) {
+  constexpr std::array kNames = {"Quantize", "Dequantize", "QuantizedMatmul", "PutWeights"};
+  return kNames.at(static_cast<size_t>(rpc));
+}
+
+Rpc RpcFor(const Request& request) {
+  if (std::holds_alternative<PutWeightsOp>(request.op)) return Rpc::kPutWeights;
+  const auto* operation = std::get_if<Operation>(&request.op);
+  if (operation == nullptr || std::holds_alternative<MatmulOp>(*operation)) {
+    return Rpc::kQuantizedMatmul;
+  }
+  return std::holds_alternative<QuantizeOp>(*operation) ? Rpc::kQuantize : Rpc::kDequantize;
+}
+
+std::string Serialize(Rpc rpc, const Request& request) {
+  const auto finish = [&](auto message) {
+    WriteOptions(request, *message.mutable_options());
+    return message.SerializeAsString();
+  };
+  if (const auto* operation = std::get_if<Operation>(&request.op)) {
+    return std::visit([&](const auto& op) { return finish(RequestFor(op)); }, *operation);
+  }
+  if (const auto* matmul = std::get_if<ResidentMatmulOp>(&request.op)) {
+    return finish(RequestFor(*matmul));
+  }
+  v1::PutWeightsRequest put = RequestFor(std::get<PutWeightsOp>(request.op));
+  if (rpc == Rpc::kPutWeights) return finish(std::move(put));
+  v1::MatmulRequest carrier;
+  *carrier.mutable_put() = put.header();
+  return finish(std::move(carrier));
+}
+
+absl::StatusOr<std::optional<Request>> Parse(Rpc rpc, const std::string& envelope) {
+  if (envelope.empty()) return std::nullopt;
+  constexpr std::array kParsers = {ParseAs<v1::QuantizeRequest>, ParseAs<v1::DequantizeRequest>,
+                                   ParseAs<v1::MatmulRequest>, ParseAs<v1::PutWeightsRequest>};
+  return Checked([&] { return kParsers.at(static_cast<size_t>(rpc))(envelope); });
 }
 
 }  // namespace quantd::wire

@@ -3,9 +3,10 @@
 
 #include <absl/status/statusor.h>
 
-#include <string_view>
+#include <optional>
+#include <string>
 
-#include "quantd/format/operation.h"
+#include "common/request.h"
 #include "quantd/v1/quantizer.pb.h"
 
 namespace quantd::wire {
@@ -13,14 +14,24 @@ namespace quantd::wire {
 void ToProto(const TensorInfo& tensor, v1::TensorInfo& out);
 void ToProto(const Part& part, v1::PartInfo& out);
 
+absl::StatusOr<v1::DescribeResponse> Describe(const v1::DescribeRequest& request);
+
 v1::QuantizeRequest RequestFor(const QuantizeOp& op);
 v1::DequantizeRequest RequestFor(const DequantizeOp& op);
 v1::MatmulRequest RequestFor(const MatmulOp& op);
+v1::MatmulRequest RequestFor(const ResidentMatmulOp& op);
+v1::PutWeightsRequest RequestFor(const PutWeightsOp& op);
 
-// These refuse what the values cannot hold, such as a type or a scheme's parameter from a later
-// release. The rest is for format::Describe to check.
-absl::StatusOr<Operation> FromProto(const v1::QuantizeHeader& header);
-absl::StatusOr<Operation> FromProto(const v1::DequantizeHeader& header);
-absl::StatusOr<Operation> FromProto(const v1::MatmulHeader& header);
+// The RPCs whose operations take tensors.
+enum class Rpc : uint8_t { kQuantize, kDequantize, kQuantizedMatmul, kPutWeights };
+const char* NameOf(Rpc rpc);
+Rpc RpcFor(const Request& request);
+
+// The fields of the first message of `request`. `rpc` is its own, or QuantizedMatmul for a put.
+std::string Serialize(Rpc rpc, const Request& request);
+
+// The request that a message starts, if it starts one. This refuses what the values cannot hold,
+// such as a type or a scheme's parameter from a later release. The rest is for the engine to check.
+absl::StatusOr<std::optional<Request>> Parse(Rpc rpc, const std::string& envelope);
 
 }  // namespace quantd::wire

@@ -1,9 +1,14 @@
-// The HTTP/2 settings of both ends.
+// How both ends use gRPC.
 #pragma once
 
+#include <absl/status/status.h>
+#include <absl/time/time.h>
 #include <grpc/grpc.h>
+#include <grpcpp/support/status.h>
 
+#include <algorithm>
 #include <array>
+#include <string>
 #include <utility>
 
 namespace quantd::wire {
@@ -19,5 +24,18 @@ inline constexpr std::array<std::pair<const char*, int>, 5> kTransportArguments 
     {GRPC_ARG_KEEPALIVE_TIME_MS, 30'000},
     {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
 }};
+
+// gRPC's own trailer for retries. A value of -1 says that another try would fail too.
+inline constexpr const char* kPushbackHeader = "grpc-retry-pushback-ms";
+
+inline grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
+}
+
+inline gpr_timespec TimeIn(absl::Duration time) {
+  if (time > absl::Hours(24 * 365)) return gpr_inf_future(GPR_CLOCK_MONOTONIC);
+  const int64_t nanoseconds = absl::ToInt64Nanoseconds(std::max(time, absl::ZeroDuration()));
+  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(nanoseconds, GPR_TIMESPAN));
+}
 
 }  // namespace quantd::wire

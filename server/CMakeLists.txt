@@ -1,6 +1,6 @@
-add_library(quantd_backend backend/cpu_driver.cc backend/device.cc backend/slot_pool.cc)
-target_link_libraries(quantd_backend PUBLIC quantd_common absl::synchronization
-                                     PRIVATE quantd_cpu_kernels)
+add_library(quantd_backend
+  backend/cpu_driver.cc backend/device.cc backend/host_memory.cc backend/slot_pool.cc)
+target_link_libraries(quantd_backend PUBLIC quantd_common PRIVATE quantd_cpu_kernels)
 if(QUANTD_HAS_CUDA)
   target_sources(quantd_backend PRIVATE backend/cuda_driver.cc)
   target_link_libraries(quantd_backend PRIVATE quantd_cuda_kernels)
@@ -9,16 +9,25 @@ else()
 endif()
 
 add_library(quantd_engine
-  engine/engine.cc engine/fault.cc engine/inbox.cc engine/pipeline.cc engine/plan.cc)
-target_link_libraries(quantd_engine PUBLIC quantd_backend absl::cord)
+  engine/engine.cc engine/execution.cc engine/express.cc engine/fault.cc engine/inbox.cc
+  engine/pipeline.cc engine/plan.cc engine/regions.cc engine/upload.cc engine/weights.cc)
+target_link_libraries(quantd_engine PUBLIC quantd_backend absl::cord OpenSSL::Crypto)
 
-add_library(quantd_metrics metrics/metrics.cc)
-target_link_libraries(quantd_metrics PUBLIC quantd_engine PRIVATE prometheus-cpp::pull)
+add_library(quantd_metrics metrics/http.cc metrics/metrics.cc)
+target_link_libraries(quantd_metrics PUBLIC quantd_engine
+                                     PRIVATE civetweb::civetweb prometheus-cpp::core)
 
-add_library(quantd_rpc rpc/outbox.cc rpc/server.cc rpc/session.cc rpc/stream.cc)
+add_library(quantd_rpc
+  rpc/call.cc rpc/front_desk.cc rpc/log.cc rpc/outbox.cc rpc/security.cc rpc/server.cc
+  rpc/service.cc rpc/session.cc rpc/share_socket.cc rpc/stream.cc)
 target_link_libraries(quantd_rpc
   PUBLIC quantd_engine absl::time
-  PRIVATE quantd_metrics quantd_proto gRPC::grpc++_reflection spdlog::spdlog)
+  PRIVATE quantd_metrics quantd_proto gRPC::grpc++_reflection nlohmann_json::nlohmann_json
+          spdlog::spdlog)
+# Later releases log through Abseil, and have no hook of their own.
+if(gRPC_VERSION VERSION_LESS 1.65)
+  set_source_files_properties(rpc/log.cc PROPERTIES COMPILE_DEFINITIONS QUANTD_GRPC_LOG_HOOK)
+endif()
 
 add_executable(quantd main.cc)
-target_link_libraries(quantd PRIVATE quantd_rpc absl::flags absl::flags_parse spdlog::spdlog)
+target_link_libraries(quantd PRIVATE quantd_rpc absl::flags absl::flags_parse)

@@ -4,13 +4,13 @@
 #include <absl/flags/usage.h>
 #include <absl/flags/usage_config.h>
 #include <absl/strings/match.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
-#include <spdlog/spdlog.h>
+#include <sys/resource.h>
 
 #include <csignal>
 
 #include "common/process.h"
 #include "common/status.h"
+#include "server/rpc/log.h"
 #include "server/rpc/server.h"
 
 namespace {
@@ -19,9 +19,11 @@ quantd::server::ServerOptions Defaults() { return {}; }
 
 }  // namespace
 
-ABSL_FLAG(std::string, listen, Defaults().listen, "HOST:PORT for gRPC; port 0 takes a free one");
+ABSL_FLAG(std::string, listen, Defaults().listen,
+          "HOST:PORT for gRPC; port 0 takes a free one, and empty turns it off");
+ABSL_FLAG(std::string, unix_socket, "", "A path at which to serve gRPC too, without TLS");
 ABSL_FLAG(std::string, metrics_listen, Defaults().metrics_listen,
-          "HOST:PORT for Prometheus' /metrics; empty turns it off");
+          "HOST:PORT for /metrics, /livez and /readyz; empty turns it off");
 ABSL_FLAG(std::string, backend, "auto", "cuda, cpu, or auto: the GPUs if there are any");
 ABSL_FLAG(uint32_t, pool_mib, Defaults().engine.backend.pool_bytes >> 20,
           "Host memory, pinned for CUDA, through which all payload passes");
@@ -40,23 +42,66 @@ ABSL_FLAG(
     "Input that may wait, over all calls, because it came ahead of its operation's other parts");
 ABSL_FLAG(uint32_t, max_queue, Defaults().engine.max_queue,
           "Operations that may wait for the pool");
+ABSL_FLAG(uint32_t, weights_mib, Defaults().engine.weights_bytes >> 20,
+          "The share of each device's memory for resident weights; 0 for three quarters");
+ABSL_FLAG(uint32_t, shared_memory_mib, Defaults().engine.shared_memory_bytes >> 20,
+          "Memory that clients of --unix_socket may share with the server; 0 turns that off");
+ABSL_FLAG(uint32_t, max_tensor_mib, Defaults().engine.max_tensor_bytes >> 20,
+          "The largest part that an operation may take or give");
+ABSL_FLAG(uint32_t, max_calls, Defaults().max_calls, "Calls that may be open at once");
+ABSL_FLAG(uint32_t, buffer_mib, Defaults().buffer_bytes >> 20,
+          "Messages in gRPC's buffers, over all calls");
+ABSL_FLAG(absl::Duration, idle_timeout, Defaults().idle_timeout,
+          "How long a stream may stay open between operations, or a connection between calls");
+ABSL_FLAG(absl::Duration, stall_timeout, Defaults().stall_timeout,
+          "How long an operation waits for its client; a sixth of that while others need the pool");
+ABSL_FLAG(absl::Duration, max_connection_age, Defaults().max_connection_age,
+          "When to ask a client to connect again, so that it finds new replicas");
+ABSL_FLAG(absl::Duration, shutdown_delay, Defaults().shutdown_delay,
+          "How long to serve on, unready, after SIGTERM or SIGINT");
 ABSL_FLAG(absl::Duration, drain_timeout, Defaults().drain_timeout,
-          "How long open calls may go on after SIGTERM or SIGINT");
+          "How long open operations may go on after that");
+ABSL_FLAG(std::string, tls_cert, "", "A PEM file with the server's certificate chain");
+ABSL_FLAG(std::string, tls_key, "", "A PEM file with its private key");
+ABSL_FLAG(std::string, tls_client_ca, "",
+          "A PEM file of authorities; clients must show a certificate from one of them");
+ABSL_FLAG(std::string, token_file, "", "A file of bearer tokens, one on each line; calls need one");
+ABSL_FLAG(absl::Duration, reload_interval, Defaults().security.reload_interval,
+          "How often certificates and tokens are read again");
+ABSL_FLAG(std::string, log_format, "text", "text or json");
+ABSL_FLAG(std::string, log_level, "info", "debug, info, warning or error");
 
 namespace quantd::server {
 namespace {
 
+int64_t Mebibytes(const absl::Flag<uint32_t>& flag) { return int64_t{absl::GetFlag(flag)} << 20; }
+
 ServerOptions OptionsFromFlags() {
   return {.listen = absl::GetFlag(FLAGS_listen),
           .metrics_listen = absl::GetFlag(FLAGS_metrics_listen),
+          .unix_socket = absl::GetFlag(FLAGS_unix_socket),
+          .max_calls = absl::GetFlag(FLAGS_max_calls),
+          .buffer_bytes = Mebibytes(FLAGS_buffer_mib),
+          .idle_timeout = absl::GetFlag(FLAGS_idle_timeout),
+          .stall_timeout = absl::GetFlag(FLAGS_stall_timeout),
+          .max_connection_age = absl::GetFlag(FLAGS_max_connection_age),
+          .shutdown_delay = absl::GetFlag(FLAGS_shutdown_delay),
           .drain_timeout = absl::GetFlag(FLAGS_drain_timeout),
-          .engine = {.backend = {.pool_bytes = int64_t{absl::GetFlag(FLAGS_pool_mib)} << 20,
+          .security = {.tls_cert = absl::GetFlag(FLAGS_tls_cert),
+                       .tls_key = absl::GetFlag(FLAGS_tls_key),
+                       .tls_client_ca = absl::GetFlag(FLAGS_tls_client_ca),
+                       .token_file = absl::GetFlag(FLAGS_token_file),
+                       .reload_interval = absl::GetFlag(FLAGS_reload_interval)},
+          .engine = {.backend = {.pool_bytes = Mebibytes(FLAGS_pool_mib),
                                  .slot_bytes = int64_t{absl::GetFlag(FLAGS_slot_kib)} << 10,
                                  .streams = absl::GetFlag(FLAGS_streams),
                                  .cpu_threads = absl::GetFlag(FLAGS_cpu_threads),
                                  .portable_kernels = absl::GetFlag(FLAGS_portable_kernels)},
-                     .device_memory_bytes = int64_t{absl::GetFlag(FLAGS_device_memory_mib)} << 20,
-                     .reorder_bytes = int64_t{absl::GetFlag(FLAGS_reorder_mib)} << 20,
+                     .device_memory_bytes = Mebibytes(FLAGS_device_memory_mib),
+                     .weights_bytes = Mebibytes(FLAGS_weights_mib),
+                     .reorder_bytes = Mebibytes(FLAGS_reorder_mib),
+                     .shared_memory_bytes = Mebibytes(FLAGS_shared_memory_mib),
+                     .max_tensor_bytes = Mebibytes(FLAGS_max_tensor_mib),
                      .max_queue = absl::GetFlag(FLAGS_max_queue)}};
 }
 
@@ -66,15 +111,39 @@ absl::StatusOr<Backend> OpenBackend(const std::string& name, const BackendOption
   if (name != "auto") return Invalid("--backend is '", name, "'; it must be auto, cuda or cpu");
   // A GPU that is there but fails is an error: to fall back would hide it behind a slow server.
   absl::StatusOr<Backend> cuda = OpenCudaBackend(options);
-  if (cuda.ok()) spdlog::info("--backend=auto chose cuda");
+  if (cuda.ok()) Log(Level::kInfo, "--backend=auto chose cuda");
   if (!absl::IsNotFound(cuda.status())) return cuda;
-  spdlog::info("--backend=auto chose cpu ({})", std::string(cuda.status().message()));
+  Log(Level::kInfo, absl::StrCat("--backend=auto chose cpu (", cuda.status().message(), ")"));
   return OpenCpuBackend(options);
 }
 
 std::string WithPort(const std::string& address, int port) {
   return absl::EndsWith(address, ":0") ? absl::StrCat(address.substr(0, address.size() - 1), port)
                                        : address;
+}
+
+// Each connection takes a descriptor, and the usual soft limit is 1024.
+void RaiseDescriptorLimit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+void Announce(const Server& server, const ServerOptions& options) {
+  const auto say = [](const auto&... pieces) { Log(Level::kInfo, absl::StrCat(pieces...)); };
+  for (const auto& device : server.engine().devices()) {
+    say("device ", device->properties().id, ": ", device->properties().description);
+  }
+  if (!options.security.token_file.empty() && options.security.tls_cert.empty() &&
+      !options.listen.empty()) {
+    Log(Level::kWarning, "--token_file without --tls_cert: tokens cross the network in plain text");
+  }
+  if (server.metrics_port() != 0) {
+    say("metrics on http://", WithPort(options.metrics_listen, server.metrics_port()), "/metrics");
+  }
+  if (!options.unix_socket.empty()) say("listening on unix:", options.unix_socket);
+  if (!options.listen.empty()) say("listening on ", WithPort(options.listen, server.port()));
 }
 
 absl::Status Serve() {
@@ -86,22 +155,18 @@ absl::Status Serve() {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 
   const ServerOptions options = OptionsFromFlags();
-  QUANTD_RETURN_IF_ERROR(Engine::Check(options.engine));
+  QUANTD_RETURN_IF_ERROR(
+      ConfigureLog(absl::GetFlag(FLAGS_log_format), absl::GetFlag(FLAGS_log_level)));
+  QUANTD_RETURN_IF_ERROR(Server::Check(options));
+  RaiseDescriptorLimit();
   QUANTD_ASSIGN_OR_RETURN(Backend backend,
                           OpenBackend(absl::GetFlag(FLAGS_backend), options.engine.backend));
   QUANTD_ASSIGN_OR_RETURN(const auto server, Server::Start(std::move(backend), options));
-  for (const auto& device : server->engine().devices()) {
-    spdlog::info("device {}: {}", device->properties().id, device->properties().description);
-  }
-  if (server->metrics_port() != 0) {
-    spdlog::info("metrics on http://{}/metrics",
-                 WithPort(options.metrics_listen, server->metrics_port()));
-  }
-  spdlog::info("listening on {}", WithPort(options.listen, server->port()));
+  Announce(*server, options);
 
   int signal = 0;
   sigwait(&signals, &signal);
-  spdlog::info("stopping");
+  Log(Level::kInfo, "stopping");
   return absl::OkStatus();
 }
 
@@ -118,11 +183,10 @@ int main(int argc, char** argv) {
   absl::SetFlagsUsageConfig(usage);
   absl::SetProgramUsageMessage("quantizes, dequantizes and multiplies tensors over gRPC");
   const std::vector<char*> rest = absl::ParseCommandLine(argc, argv);
-  spdlog::set_default_logger(spdlog::stderr_color_mt("quantd"));
 
   const absl::Status status = rest.size() > 1
                                   ? quantd::Invalid("unexpected argument '", rest[1], "'")
                                   : quantd::server::Serve();
-  if (!status.ok()) spdlog::error("{}", std::string(status.message()));
+  if (!status.ok()) quantd::server::Log(quantd::server::Level::kError, status.message());
   return status.ok() ? 0 : 1;
 }

@@ -1,32 +1,24 @@
 #include <absl/strings/str_cat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
 
 #include "common/status.h"
 #include "kernels/cpu/kernels.h"
 #include "server/backend/driver.h"
+#include "server/backend/host_memory.h"
 
 namespace quantd::server {
 namespace {
 
-absl::StatusOr<std::shared_ptr<uint8_t>> AllocateHost(int64_t bytes) {
+absl::StatusOr<std::shared_ptr<uint8_t>> AllocateAligned(int64_t bytes) {
   void* memory = std::aligned_alloc(format::kAlignment, format::RoundUp(bytes, format::kAlignment));
   if (memory == nullptr) {
     return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", bytes, " bytes"));
   }
   return std::shared_ptr<uint8_t>(static_cast<uint8_t*>(memory), std::free);
-}
-
-// The machine's memory, or the cgroup's limit if that is lower.
-int64_t HostMemoryBytes() {
-  const int64_t physical = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  int64_t limit = 0;
-  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(physical, limit) : physical;
 }
 
 template <class F>
@@ -36,7 +28,7 @@ double Seconds(const F& f) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-// Kernels work in the slot itself, so only held memory costs a copy.
+// Kernels work in the slot itself, so only held and shared memory cost a copy.
 class CpuDriver : public Driver {
  public:
   explicit CpuDriver(const BackendOptions& options)
@@ -50,7 +42,13 @@ class CpuDriver : public Driver {
   }
 
   absl::StatusOr<std::shared_ptr<uint8_t>> Allocate(int64_t bytes) override {
-    return AllocateHost(bytes);
+    return AllocateAligned(bytes);
+  }
+  absl::StatusOr<std::shared_ptr<uint8_t>> AllocateHost(int64_t bytes) override {
+    return AllocateAligned(bytes);
+  }
+  absl::StatusOr<std::shared_ptr<void>> Pin(uint8_t* /*host*/, int64_t /*bytes*/) override {
+    return std::shared_ptr<void>();
   }
 
   int64_t ScratchBytes(const format::Task& task) const override { return cpu::ScratchBytes(task); }
@@ -59,9 +57,10 @@ class CpuDriver : public Driver {
   absl::StatusOr<Phases> Execute(int /*lane*/, const Work& work) override {
     Phases phases;
     uint8_t* mirror = work.mirror != nullptr ? work.mirror : work.slot;
-    if (mirror != work.slot) {
-      phases.upload = Seconds([&] { std::memcpy(mirror, work.slot, work.upload_end); });
-    }
+    phases.upload = Seconds([&] {
+      if (mirror != work.slot) std::memcpy(mirror, work.slot, work.upload_end);
+      for (const DirectCopy& in : work.uploads) std::memcpy(mirror + in.offset, in.host, in.bytes);
+    });
     if (work.bind) {
       const cpu::Context context{&threads_, work.scratch,
                                  reinterpret_cast<format::Fault*>(mirror + work.download_begin)};
@@ -69,12 +68,15 @@ class CpuDriver : public Driver {
         std::visit([&](const auto& task) { cpu::Run(task, context); }, work.bind(mirror));
       });
     }
-    if (mirror != work.slot) {
-      phases.download = Seconds([&] {
+    phases.download = Seconds([&] {
+      if (mirror != work.slot) {
         std::memcpy(work.slot + work.download_begin, mirror + work.download_begin,
                     work.download_end - work.download_begin);
-      });
-    }
+      }
+      for (const DirectCopy& out : work.downloads) {
+        std::memcpy(out.host, mirror + out.offset, out.bytes);
+      }
+    });
     return phases;
   }
 
@@ -88,7 +90,7 @@ class CpuDriver : public Driver {
 
 absl::StatusOr<Backend> OpenCpuBackend(const BackendOptions& options) {
   Backend backend;
-  QUANTD_ASSIGN_OR_RETURN(backend.pool_memory, AllocateHost(options.pool_bytes));
+  QUANTD_ASSIGN_OR_RETURN(backend.pool_memory, AllocateAligned(options.pool_bytes));
   // Touched now, so that a pool that does not fit shows at start-up and not under load.
   std::memset(backend.pool_memory.get(), 0, options.pool_bytes);
   backend.drivers.push_back(std::make_unique<CpuDriver>(options));

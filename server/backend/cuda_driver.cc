@@ -14,12 +14,37 @@ namespace {
 // Freed memory up to this much stays with the process, so most operations allocate at no cost.
 constexpr uint64_t kCachedBytes = uint64_t{1} << 30;
 
+absl::StatusCode CodeOf(cudaError_t error) {
+  switch (error) {
+    case cudaErrorMemoryAllocation:
+      return absl::StatusCode::kResourceExhausted;
+    // The sticky errors: every later call in this process would fail too.
+    case cudaErrorAssert:
+    case cudaErrorContained:
+    case cudaErrorDevicesUnavailable:
+    case cudaErrorECCUncorrectable:
+    case cudaErrorExternalDevice:
+    case cudaErrorHardwareStackError:
+    case cudaErrorIllegalAddress:
+    case cudaErrorIllegalInstruction:
+    case cudaErrorInvalidAddressSpace:
+    case cudaErrorInvalidPc:
+    case cudaErrorLaunchFailure:
+    case cudaErrorLaunchTimeout:
+    case cudaErrorMisalignedAddress:
+    case cudaErrorNvlinkUncorrectable:
+    case cudaErrorUnknown:
+      return absl::StatusCode::kUnavailable;
+    default:
+      return absl::StatusCode::kInternal;
+  }
+}
+
 absl::Status Check(cudaError_t error, absl::string_view what) {
   if (error == cudaSuccess) return absl::OkStatus();
   // Clears the thread's last error, which would otherwise be blamed on a later call.
   cudaGetLastError();
-  return {error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
-                                             : absl::StatusCode::kInternal,
+  return {CodeOf(error),
           absl::StrCat(what, ": ", cudaGetErrorString(error), " (", cudaGetErrorName(error), ")")};
 }
 
@@ -41,6 +66,13 @@ class Owned {
   Handle handle_ = nullptr;
 };
 
+absl::StatusOr<std::shared_ptr<uint8_t>> AllocatePinned(int64_t bytes) {
+  void* memory = nullptr;
+  QUANTD_RETURN_IF_ERROR(Check(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable),
+                               absl::StrCat("pinning ", bytes, " bytes")));
+  return std::shared_ptr<uint8_t>(static_cast<uint8_t*>(memory), cudaFreeHost);
+}
+
 using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 
 // A stream with its own mirror of a slot. While one lane uploads, another computes and a third
@@ -54,7 +86,7 @@ struct Lane {
 
 class CudaDriver : public Driver {
  public:
-  CudaDriver(int ordinal, int lanes) : ordinal_(ordinal), lanes_(lanes) {}
+  CudaDriver(int ordinal, int lanes) : ordinal_(ordinal), lanes_(lanes + 1) {}
 
   absl::Status Open(const BackendOptions& options) {
     cudaDeviceProp device{};
@@ -64,7 +96,7 @@ class CudaDriver : public Driver {
         Check(cuda::QueryGpu(gpu_), "loading kernels, which need sm_80 or later"));
     gpu_.hopper &= !options.portable_kernels;
     for (Lane& lane : lanes_) {
-      QUANTD_RETURN_IF_ERROR(CreateStream(lane.stream));
+      QUANTD_RETURN_IF_ERROR(CreateStream(lane.stream, &lane == &lanes_.back()));
       QUANTD_RETURN_IF_ERROR(
           Check(cudaMalloc(lane.mirror.out(), options.slot_bytes), "allocating a stream's buffer"));
       for (auto& mark : lane.marks) {
@@ -78,7 +110,7 @@ class CudaDriver : public Driver {
     properties_ = {absl::StrCat("cuda:", ordinal_),
                    absl::StrCat(device.name, ", sm_", device.major, device.minor,
                                 gpu_.hopper ? "" : ", portable kernels"),
-                   static_cast<int>(lanes_.size()), static_cast<int64_t>(free_bytes / 10 * 9)};
+                   static_cast<int>(lanes_.size()) - 1, static_cast<int64_t>(free_bytes / 10 * 9)};
     return absl::OkStatus();
   }
 
@@ -100,6 +132,20 @@ class CudaDriver : public Driver {
     return owner;
   }
 
+  absl::StatusOr<std::shared_ptr<uint8_t>> AllocateHost(int64_t bytes) override {
+    QUANTD_RETURN_IF_ERROR(Select());
+    return AllocatePinned(bytes);
+  }
+
+  absl::StatusOr<std::shared_ptr<void>> Pin(uint8_t* host, int64_t bytes) override {
+    QUANTD_RETURN_IF_ERROR(Select());
+    QUANTD_RETURN_IF_ERROR(Check(cudaHostRegister(host, bytes, cudaHostRegisterPortable),
+                                 absl::StrCat("pinning ", bytes, " bytes")));
+    return std::shared_ptr<void>(host, [this](void* pinned) {
+      if (Select().ok()) Check(cudaHostUnregister(pinned), "unpinning").IgnoreError();
+    });
+  }
+
   int64_t ScratchBytes(const format::Task& task) const override {
     return cuda::ScratchBytes(gpu_, task);
   }
@@ -112,8 +158,8 @@ class CudaDriver : public Driver {
     QUANTD_RETURN_IF_ERROR(Select());
     const absl::Status enqueued = Enqueue(lane, work);
     const absl::Status ran = Check(cudaStreamSynchronize(lane.stream.get()), "running a task");
-    QUANTD_RETURN_IF_ERROR(enqueued);
     QUANTD_RETURN_IF_ERROR(ran);
+    QUANTD_RETURN_IF_ERROR(enqueued);
     std::array<float, 3> milliseconds{};
     for (size_t i = 0; i < milliseconds.size(); ++i) {
       QUANTD_RETURN_IF_ERROR(Check(
@@ -127,8 +173,8 @@ class CudaDriver : public Driver {
   // The current device belongs to the calling thread, and call threads serve every device.
   absl::Status Select() const { return Check(cudaSetDevice(ordinal_), "selecting the device"); }
 
-  static absl::Status CreateStream(Stream& stream) {
-    return Check(cudaStreamCreateWithFlags(stream.out(), cudaStreamNonBlocking),
+  static absl::Status CreateStream(Stream& stream, bool urgent) {
+    return Check(cudaStreamCreateWithPriority(stream.out(), cudaStreamNonBlocking, urgent ? -1 : 0),
                  "creating a stream");
   }
 
@@ -137,7 +183,7 @@ class CudaDriver : public Driver {
     pool.allocType = cudaMemAllocationTypePinned;
     pool.location = {cudaMemLocationTypeDevice, ordinal_};
     uint64_t threshold = kCachedBytes;
-    QUANTD_RETURN_IF_ERROR(CreateStream(allocator_stream_));
+    QUANTD_RETURN_IF_ERROR(CreateStream(allocator_stream_, false));
     QUANTD_RETURN_IF_ERROR(Check(cudaMemPoolCreate(allocator_.out(), &pool), "creating a pool"));
     return Check(
         cudaMemPoolSetAttribute(allocator_.get(), cudaMemPoolAttrReleaseThreshold, &threshold),
@@ -150,10 +196,21 @@ class CudaDriver : public Driver {
     const auto mark = [&](int i) {
       return Check(cudaEventRecord(lane.marks[i].get(), stream), "recording an event");
     };
+    const auto upload = [&](const DirectCopy& in) {
+      if (in.bytes == 0) return absl::OkStatus();
+      return Check(
+          cudaMemcpyAsync(mirror + in.offset, in.host, in.bytes, cudaMemcpyHostToDevice, stream),
+          "uploading");
+    };
+    const auto download = [&](const DirectCopy& out) {
+      if (out.bytes == 0) return absl::OkStatus();
+      return Check(
+          cudaMemcpyAsync(out.host, mirror + out.offset, out.bytes, cudaMemcpyDeviceToHost, stream),
+          "downloading");
+    };
     QUANTD_RETURN_IF_ERROR(mark(0));
-    QUANTD_RETURN_IF_ERROR(
-        Check(cudaMemcpyAsync(mirror, work.slot, work.upload_end, cudaMemcpyHostToDevice, stream),
-              "uploading"));
+    QUANTD_RETURN_IF_ERROR(upload({work.slot, 0, work.upload_end}));
+    for (const DirectCopy& in : work.uploads) QUANTD_RETURN_IF_ERROR(upload(in));
     QUANTD_RETURN_IF_ERROR(mark(1));
     if (work.bind) {
       const cuda::Context context{gpu_, stream, work.scratch,
@@ -163,10 +220,9 @@ class CudaDriver : public Driver {
           "launching a kernel"));
     }
     QUANTD_RETURN_IF_ERROR(mark(2));
-    QUANTD_RETURN_IF_ERROR(Check(
-        cudaMemcpyAsync(work.slot + work.download_begin, mirror + work.download_begin,
-                        work.download_end - work.download_begin, cudaMemcpyDeviceToHost, stream),
-        "downloading"));
+    for (const DirectCopy& out : work.downloads) QUANTD_RETURN_IF_ERROR(download(out));
+    QUANTD_RETURN_IF_ERROR(download({work.slot + work.download_begin, work.download_begin,
+                                     work.download_end - work.download_begin}));
     return mark(3);
   }
 
@@ -207,11 +263,7 @@ absl::StatusOr<Backend> OpenCudaBackend(const BackendOptions& options) {
     return absl::NotFoundError(absl::StrCat("no usable GPU: ", absl::StrJoin(too_old, ", ")));
   }
 
-  void* pool = nullptr;
-  QUANTD_RETURN_IF_ERROR(
-      Check(cudaHostAlloc(&pool, options.pool_bytes, cudaHostAllocPortable),
-            absl::StrCat("pinning ", options.pool_bytes, " bytes for the pool")));
-  backend.pool_memory.reset(static_cast<uint8_t*>(pool), cudaFreeHost);
+  QUANTD_ASSIGN_OR_RETURN(backend.pool_memory, AllocatePinned(options.pool_bytes));
   return backend;
 }
 

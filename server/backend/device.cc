@@ -6,22 +6,24 @@
 
 namespace quantd::server {
 
-Device::Device(std::unique_ptr<Driver> driver, int64_t memory_limit)
+Device::Device(std::unique_ptr<Driver> driver, int64_t memory_limit, LossHandler on_loss)
     : driver_(std::move(driver)),
       properties_(driver_->properties()),
-      memory_(memory_limit > 0 ? memory_limit : properties_.memory_bytes) {
+      memory_(memory_limit > 0 ? memory_limit : properties_.memory_bytes),
+      on_loss_(std::move(on_loss)) {
   for (int lane = 0; lane < properties_.lanes; ++lane) {
     lanes_.emplace_back([this, lane] { Serve(lane); });
   }
 }
 
-Device::~Device() {
+void Device::Stop() {
   {
-    const absl::MutexLock lock(&mutex_);
+    const std::scoped_lock lock(mutex_);
     stopping_ = true;
-    ready_.SignalAll();
+    ready_.notify_all();
   }
   for (std::thread& lane : lanes_) lane.join();
+  lanes_.clear();
 }
 
 absl::StatusOr<std::shared_ptr<uint8_t>> Device::Allocate(int64_t bytes) {
@@ -33,23 +35,28 @@ absl::StatusOr<std::shared_ptr<uint8_t>> Device::Allocate(int64_t bytes) {
   if (bytes == 0) return std::shared_ptr<uint8_t>();
   auto allocation = std::make_shared<Allocation>(memory_);
   if (!allocation->claim.Resize(bytes)) {
-    return absl::ResourceExhaustedError(
+    const absl::Status refusal = absl::ResourceExhaustedError(
         absl::StrCat("the operation needs ", bytes, " bytes on ", properties_.id, ", where ",
                      memory_.used(), " of ", memory_.limit(), " are in use (--device_memory_mib)"));
+    return bytes > memory_.limit() ? Permanent(refusal) : refusal;
   }
-  QUANTD_ASSIGN_OR_RETURN(allocation->memory, driver_->Allocate(bytes));
+  auto memory = driver_->Allocate(bytes);
+  QUANTD_RETURN_IF_ERROR(Watch(memory.status()));
+  allocation->memory = *std::move(memory);
   return std::shared_ptr<uint8_t>(allocation, allocation->memory.get());
 }
 
 void Device::Submit(std::shared_ptr<Job> job) {
-  const absl::MutexLock lock(&mutex_);
-  queue_.push_back({std::move(job), std::chrono::steady_clock::now()});
-  ready_.Signal();
+  {
+    const std::scoped_lock lock(mutex_);
+    queue_.push_back({std::move(job), std::chrono::steady_clock::now()});
+  }
+  ready_.notify_one();
 }
 
 Device::Queued Device::Next() {
-  const absl::MutexLock lock(&mutex_);
-  while (queue_.empty() && !stopping_) ready_.Wait(&mutex_);
+  std::unique_lock lock(mutex_);
+  ready_.wait(lock, [this] { return !queue_.empty() || stopping_; });
   if (queue_.empty()) return {};
   Queued next = std::move(queue_.front());
   queue_.pop_front();
@@ -60,13 +67,32 @@ void Device::Serve(int lane) {
   while (true) {
     const Queued next = Next();
     if (next.job == nullptr) return;
-    const Work* work = next.job->work();
-    if (work == nullptr) continue;
+    const absl::StatusOr<const Work*> work = next.job->work();
     const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - next.since;
-    absl::StatusOr<Phases> result = driver_->Execute(lane, *work);
+    absl::StatusOr<Phases> result = work.ok() ? Execute(lane, **work) : work.status();
     if (result.ok()) result->queue = waited.count();
     next.job->Finish(std::move(result));
   }
+}
+
+absl::StatusOr<Phases> Device::Execute(int lane, const Work& work) {
+  if (!in_service()) return Watch(absl::UnavailableError("an earlier error disabled it"));
+  absl::StatusOr<Phases> phases;
+  try {
+    phases = driver_->Execute(lane, work);
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("the server is out of host memory");
+  }
+  QUANTD_RETURN_IF_ERROR(Watch(phases.status()));
+  return phases;
+}
+
+absl::Status Device::Watch(const absl::Status& status) {
+  if (!absl::IsUnavailable(status)) return status;
+  absl::Status loss =
+      Annotate(status, absl::StrCat("device ", properties_.id, " is out of service"));
+  if (in_service_.exchange(false)) on_loss_(loss);
+  return loss;
 }
 
 }  // namespace quantd::server

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <absl/status/statusor.h>
-#include <absl/synchronization/mutex.h>
+#include <mutex>
 
+#include <atomic>
 #include <chrono>
+#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -22,20 +24,26 @@ class Device {
   class Job {
    public:
     virtual ~Job() = default;
-    // Null if the work is no longer wanted.
-    virtual const Work* work() const = 0;
+    // Asked just before the work would start. An error goes to Finish in its place.
+    virtual absl::StatusOr<const Work*> work() const = 0;
     // Called on a lane's thread.
     virtual void Finish(absl::StatusOr<Phases> result) = 0;
   };
 
+  // Told, once and on any thread, why the device has gone out of service.
+  using LossHandler = std::function<void(const absl::Status&)>;
+
   // A `memory_limit` of 0 takes the driver's.
-  Device(std::unique_ptr<Driver> driver, int64_t memory_limit);
-  // Finishes the jobs in the queue.
-  ~Device();
+  Device(std::unique_ptr<Driver> driver, int64_t memory_limit, LossHandler on_loss);
+  ~Device() { Stop(); }
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
 
-  const Driver& driver() const { return *driver_; }
+  // Finishes the jobs in the queue, and takes no more.
+  void Stop();
+
+  Driver& driver() const { return *driver_; }
+  bool in_service() const { return in_service_; }
   const Driver::Properties& properties() const { return properties_; }
   const Budget& memory() const { return memory_; }
   // The bytes, in and out, of the operations that are open on this device.
@@ -47,6 +55,10 @@ class Device {
 
   // Jobs start in order and may finish in any.
   void Submit(std::shared_ptr<Job> job);
+  // Runs work on the calling thread, ahead of the jobs. One caller at a time.
+  absl::StatusOr<Phases> ExecuteExpress(const Work& work) {
+    return Execute(properties_.lanes, work);
+  }
 
  private:
   struct Queued {
@@ -57,16 +69,21 @@ class Device {
   // No job once the device stops.
   Queued Next();
   void Serve(int lane);
+  absl::StatusOr<Phases> Execute(int lane, const Work& work);
+  // Takes the device out of service if a status of the driver's says so.
+  absl::Status Watch(const absl::Status& status);
 
   std::unique_ptr<Driver> driver_;
   Driver::Properties properties_;
   Budget memory_;
   Budget load_;
+  LossHandler on_loss_;
+  std::atomic<bool> in_service_ = true;
 
-  absl::Mutex mutex_;
-  absl::CondVar ready_;
-  std::deque<Queued> queue_ ABSL_GUARDED_BY(mutex_);
-  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::mutex mutex_;
+  std::condition_variable ready_;
+  std::deque<Queued> queue_;
+  bool stopping_ = false;
   std::vector<std::thread> lanes_;
 };
 

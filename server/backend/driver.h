@@ -29,6 +29,13 @@ struct Phases {
   }
 };
 
+// Bytes that go straight between host memory outside the slot and a place in the mirror.
+struct DirectCopy {
+  uint8_t* host = nullptr;
+  int64_t offset = 0;
+  int64_t bytes = 0;
+};
+
 // One trip of a pool slot to a device and back. The device sees the slot as a *mirror* with the
 // same offsets: bytes [0, upload_end) go there, the task runs, and bytes [download_begin,
 // download_end) come back.
@@ -42,6 +49,9 @@ struct Work {
   // Empty for a plain transfer. A task reports bad input at `download_begin`, as a format::Fault.
   std::function<format::Task(uint8_t* mirror)> bind;
   void* scratch = nullptr;
+  // Their host memory must have been pinned.
+  std::vector<DirectCopy> uploads = {};
+  std::vector<DirectCopy> downloads = {};
 };
 
 // Thread-safe, except that each lane has one caller at a time.
@@ -51,6 +61,7 @@ class Driver {
     // "cpu" or "cuda:N".
     std::string id;
     std::string description;
+    // There is one more, with this number: the express lane, whose work goes first.
     int lanes = 1;
     // What Allocate may be asked for in all, unless the operator sets another limit.
     int64_t memory_bytes = 0;
@@ -64,11 +75,17 @@ class Driver {
   // it.
   virtual absl::StatusOr<std::shared_ptr<uint8_t>> Allocate(int64_t bytes) = 0;
 
+  // Host memory that can serve as a slot.
+  virtual absl::StatusOr<std::shared_ptr<uint8_t>> AllocateHost(int64_t bytes) = 0;
+  // Lets all the backend's devices reach this host memory, for as long as the result lives.
+  virtual absl::StatusOr<std::shared_ptr<void>> Pin(uint8_t* host, int64_t bytes) = 0;
+
   // These read none of the task's pointers.
   virtual int64_t ScratchBytes(const format::Task& task) const = 0;
   virtual int64_t PackedBytes(const format::MatmulTask& task) const = 0;
 
   // Returns, even with an error, only when the device no longer touches the slot. Lanes overlap.
+  // UNAVAILABLE, here and from Allocate, means that the device will never work again.
   virtual absl::StatusOr<Phases> Execute(int lane, const Work& work) = 0;
 };
 

@@ -11,13 +11,13 @@ SlotPool::SlotPool(std::shared_ptr<uint8_t> memory, int64_t slots, int64_t slot_
 }
 
 SlotPool::Stats SlotPool::stats() const {
-  const absl::MutexLock lock(&mutex_);
+  const std::scoped_lock lock(mutex_);
   return {slots_, slots_ - std::ssize(free_), std::ssize(waiting_), waits_};
 }
 
 absl::StatusOr<std::unique_ptr<SlotPool::Lease>> SlotPool::Join(std::shared_ptr<Waker> waker) {
   auto account = std::make_shared<Account>(Account{std::move(waker)});
-  const absl::MutexLock lock(&mutex_);
+  const std::scoped_lock lock(mutex_);
   if (committed_ < slots_) {
     account->admitted = true;
     ++committed_;
@@ -36,7 +36,7 @@ template <class Change>
 void SlotPool::Update(Account& account, const Change& change) {
   std::list<std::shared_ptr<Account>> admitted;
   {
-    const absl::MutexLock lock(&mutex_);
+    const std::scoped_lock lock(mutex_);
     committed_ -= account.committed();
     change();
     committed_ += account.committed();
@@ -56,18 +56,19 @@ SlotPool::Lease::~Lease() {
 }
 
 bool SlotPool::Lease::admitted() const {
-  const absl::MutexLock lock(&pool_->mutex_);
+  const std::scoped_lock lock(pool_->mutex_);
   return account_->admitted;
 }
 
 SlotPool::Slot SlotPool::Lease::TryTake() {
   uint8_t* slot = nullptr;
   {
-    const absl::MutexLock lock(&pool_->mutex_);
+    const std::scoped_lock lock(pool_->mutex_);
     if (!account_->admitted) return nullptr;
     // Anyone who waits has been given every uncommitted slot, so none can be taken from them.
     if (account_->held > 0) {
-      if (account_->held == kDepth || pool_->committed_ == pool_->slots_) return nullptr;
+      const int64_t spare = pool_->slots_ - pool_->slots_ / 4 - pool_->committed_;
+      if (account_->held == kDepth || spare <= 0) return nullptr;
       ++pool_->committed_;
     }
     ++account_->held;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <absl/status/statusor.h>
-#include <absl/synchronization/mutex.h>
+#include <mutex>
 
 #include <cstdint>
 #include <list>
@@ -15,8 +15,8 @@ namespace quantd::server {
 // The host memory through which all payload passes, in equal slots. Thread-safe.
 //
 // An operation joins the pool and is admitted, in order of arrival, when one slot can be promised
-// to it. So it can always make progress, whatever the others do. It may take more while they are
-// free and nobody waits.
+// to it. So it can always make progress, whatever the others do. It may take more while a quarter
+// of the pool stays free for newcomers.
 class SlotPool : public std::enable_shared_from_this<SlotPool> {
   struct Account;
 
@@ -80,12 +80,12 @@ class SlotPool : public std::enable_shared_from_this<SlotPool> {
   const int64_t slot_bytes_;
   const int64_t max_queue_;
 
-  mutable absl::Mutex mutex_;
-  std::vector<uint8_t*> free_ ABSL_GUARDED_BY(mutex_);
+  mutable std::mutex mutex_;
+  std::vector<uint8_t*> free_;
   // Slots held or promised.
-  int64_t committed_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::list<std::shared_ptr<Account>> waiting_ ABSL_GUARDED_BY(mutex_);
-  int64_t waits_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t committed_ = 0;
+  std::list<std::shared_ptr<Account>> waiting_;
+  int64_t waits_ = 0;
 };
 
 }  // namespace quantd::server

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <absl/synchronization/mutex.h>
+#include <mutex>
 
 #include <functional>
 #include <utility>
@@ -14,19 +14,19 @@ class Waker {
   explicit Waker(std::function<void()> wake) : wake_(std::move(wake)) {}
 
   void Wake() {
-    const absl::MutexLock lock(&mutex_);
+    const std::scoped_lock lock(mutex_);
     if (wake_) wake_();
   }
 
   // The function is not running when this returns, and never runs again.
   void Detach() {
-    const absl::MutexLock lock(&mutex_);
+    const std::scoped_lock lock(mutex_);
     wake_ = nullptr;
   }
 
  private:
-  absl::Mutex mutex_;
-  std::function<void()> wake_ ABSL_GUARDED_BY(mutex_);
+  std::mutex mutex_;
+  std::function<void()> wake_;
 };
 
 }  // namespace quantd::server

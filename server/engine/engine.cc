@@ -3,10 +3,12 @@
 #include <algorithm>
 
 #include "common/status.h"
+#include "server/engine/pipeline.h"
+#include "server/engine/upload.h"
 
 namespace quantd::server {
 
-absl::Status Engine::Check(const EngineOptions& options) {
+absl::Status Engine::Check(const EngineOptions& options, int64_t host_memory_bytes) {
   // The largest tables and the padding between parts take about a quarter of the least slot.
   constexpr int64_t kLeastSlot = 64 << 10;
   const BackendOptions& backend = options.backend;
@@ -16,6 +18,11 @@ absl::Status Engine::Check(const EngineOptions& options) {
   if (backend.pool_bytes < backend.slot_bytes) {
     return Invalid("--pool_mib is ", backend.pool_bytes >> 20, ", which is less than one slot");
   }
+  if (backend.pool_bytes >= host_memory_bytes) {
+    return Invalid("--pool_mib is ", backend.pool_bytes >> 20, ", but this process may use only ",
+                   host_memory_bytes >> 20, " MiB (its cgroup's limit, or the machine's memory)");
+  }
+  if (options.max_tensor_bytes <= 0) return Invalid("--max_tensor_mib must not be 0");
   if (backend.streams < 1 || backend.streams > 64) {
     return Invalid("--streams is ", backend.streams, "; it must be from 1 to 64");
   }
@@ -25,50 +32,155 @@ absl::Status Engine::Check(const EngineOptions& options) {
   return absl::OkStatus();
 }
 
-Engine::Engine(Backend backend, const EngineOptions& options)
+Engine::Engine(std::shared_ptr<uint8_t> pool_memory, const EngineOptions& options)
     : options_(options),
-      pool_(std::make_shared<SlotPool>(std::move(backend.pool_memory),
+      pool_(std::make_shared<SlotPool>(std::move(pool_memory),
                                        options.backend.pool_bytes / options.backend.slot_bytes,
                                        options.backend.slot_bytes, options.max_queue)),
-      reorder_(options.reorder_bytes) {
+      reorder_(options.reorder_bytes) {}
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Backend backend,
+                                                       const EngineOptions& options,
+                                                       const Device::LossHandler& on_loss) {
+  std::unique_ptr<Engine> engine(new Engine(std::move(backend.pool_memory), options));
   for (auto& driver : backend.drivers) {
-    devices_.push_back(std::make_unique<Device>(std::move(driver), options.device_memory_bytes));
+    Device& device = *engine->devices_.emplace_back(
+        std::make_unique<Device>(std::move(driver), options.device_memory_bytes, on_loss));
+    QUANTD_ASSIGN_OR_RETURN(engine->express_.emplace_back(),
+                            Express::Create(device, options.backend.slot_bytes));
   }
+  engine->weights_ = std::make_unique<WeightStore>(engine->devices_, options.weights_bytes);
+  engine->regions_ =
+      std::make_unique<Regions>(engine->devices_.at(0)->driver(), options.shared_memory_bytes);
+  return engine;
 }
 
-absl::StatusOr<std::unique_ptr<Pipeline>> Engine::Start(const Operation& operation,
-                                                        std::shared_ptr<Waker> waker) {
+// Jobs hold weights and regions, which need their stores and their drivers to the last.
+Engine::~Engine() {
+  express_.clear();
+  for (const auto& device : devices_) device->Stop();
+}
+
+bool Engine::in_service() const {
+  return std::any_of(devices_.begin(), devices_.end(),
+                     [](const auto& device) { return device->in_service(); });
+}
+
+Engine::Started Engine::Start(const Request& request, Caller caller,
+                              std::shared_ptr<const Weights>& kept) {
+  QUANTD_RETURN_IF_ERROR(caller.CheckWanted(false));
+  caller.origin = request.origin;
+  if (const auto* put = std::get_if<PutWeightsOp>(&request.op)) {
+    kept = nullptr;
+    return StartPut(*put, request, caller, kept);
+  }
+  const auto earlier = std::exchange(kept, nullptr);
+  if (const auto* matmul = std::get_if<ResidentMatmulOp>(&request.op)) {
+    return StartResident(*matmul, request, caller);
+  }
+  return StartPlain(std::get<Operation>(request.op), request, caller);
+}
+
+Engine::Started Engine::StartPlain(const Operation& operation, const Request& request,
+                                   Caller& caller) {
   QUANTD_ASSIGN_OR_RETURN(const Signature signature,
                           Checked([&] { return format::Describe(operation); }));
-  QUANTD_ASSIGN_OR_RETURN(auto lease, pool_->Join(waker));
-  absl::Status refusal;
-  for (Device* device : LeastLoadedFirst()) {
-    Plan plan(operation, signature, pool_->slot_bytes(), device->driver());
-    auto held = device->Allocate(plan.held_bytes());
-    if (held.ok()) {
-      return std::make_unique<Pipeline>(
-          std::move(plan), Pipeline::Resources{*device, *std::move(held), std::move(lease),
-                                               std::move(waker), pool_->slot_bytes(), reorder_});
-    }
-    refusal.Update(held.status());
-  }
-  return refusal;
+  QUANTD_RETURN_IF_ERROR(Admit(signature, request, caller));
+  return Place(
+      [&](size_t device) { return devices_[device]->load().used(); },
+      [&](size_t device) { return StartPipeline(device, operation, signature, caller, nullptr); });
 }
 
-std::vector<Device*> Engine::LeastLoadedFirst() {
+Engine::Started Engine::StartPut(const PutWeightsOp& op, const Request& request, Caller& caller,
+                                 std::shared_ptr<const Weights>& kept) {
+  QUANTD_ASSIGN_OR_RETURN(const Signature signature, WireSignature(op));
+  QUANTD_ASSIGN_OR_RETURN(const std::vector<Part> stored, StoredParts(op.weights));
+  // The parts that come back are hashed on their way, so only inputs can be shared.
+  QUANTD_RETURN_IF_ERROR(Admit({signature.inputs, {}}, request, caller));
+  const auto start = [&](size_t number) -> Started {
+    Device& device = *devices_[number];
+    QUANTD_ASSIGN_OR_RETURN(auto lease, pool_->Join(caller.waker));
+    QUANTD_ASSIGN_OR_RETURN(const std::shared_ptr<const Weights> weights,
+                            weights_->Reserve(number, {op.weights, stored, device.driver()}));
+    Plan plan(op, signature, {pool_->slot_bytes(), device.driver(), caller.shared},
+              weights->layout);
+    QUANTD_ASSIGN_OR_RETURN(auto held, weights_->Allocate(number, plan.held_bytes()));
+    Report report = ReportFor(plan.operation(), signature, device.properties().id);
+    return std::make_unique<Upload>(
+        std::move(plan), std::move(report), std::move(caller), weights,
+        Pipeline::Resources{device, std::move(held), weights, std::move(lease), pool_->slot_bytes(),
+                            reorder_},
+        *weights_, kept);
+  };
+  return Place([&](size_t device) { return weights_->budget(device).used(); }, start);
+}
+
+Engine::Started Engine::StartResident(const ResidentMatmulOp& op, const Request& request,
+                                      Caller& caller) {
+  Express::Matmul matmul{weights_->Find(op.handle), {}, {}};
+  if (matmul.weights == nullptr) {
+    if (op.report_missing) return nullptr;
+    return absl::NotFoundError(
+        absl::StrCat("handle ", Quoted(op.handle), " names no weights here; put them again"));
+  }
+  const WeightsInfo& info = matmul.weights->layout.info;
+  QUANTD_ASSIGN_OR_RETURN(matmul.signature, WireSignature(info, op));
+  QUANTD_RETURN_IF_ERROR(Admit(matmul.signature, request, caller));
+  matmul.operation = FullMatmul(info, op);
+  // Where the matmul is whole, as with outliers, each row depends on the others.
+  matmul.mergeable = !op.reproducible && !op.bias && !matmul.signature.whole;
+  const size_t device = matmul.weights->device;
+  if (express_[device]->Takes(matmul)) {
+    return express_[device]->Start(std::move(matmul), std::move(caller), reorder_);
+  }
+  return StartPipeline(device, matmul.operation, matmul.signature, caller, matmul.weights);
+}
+
+Engine::Started Engine::StartPipeline(size_t number, const Operation& operation,
+                                      const Signature& signature, Caller& caller,
+                                      const std::shared_ptr<const Weights>& weights) {
+  Device& device = *devices_[number];
+  QUANTD_ASSIGN_OR_RETURN(auto lease, pool_->Join(caller.waker));
+  Plan plan(operation, signature, {pool_->slot_bytes(), device.driver(), caller.shared},
+            weights != nullptr ? &weights->layout : nullptr);
+  QUANTD_ASSIGN_OR_RETURN(auto held, weights_->Allocate(number, plan.held_bytes()));
+  return std::make_unique<Pipeline>(
+      std::move(plan), ReportFor(operation, signature, device.properties().id), std::move(caller),
+      Pipeline::Resources{device, std::move(held), weights, std::move(lease), pool_->slot_bytes(),
+                          reorder_});
+}
+
+absl::Status Engine::Admit(const Signature& signature, const Request& request,
+                           Caller& caller) const {
+  for (const auto* parts : {&signature.inputs, &signature.outputs}) {
+    for (const Part& part : *parts) {
+      if (part.bytes() <= options_.max_tensor_bytes) continue;
+      return Invalid("part '", part.name, "' has ", part.bytes(), " bytes; the limit is ",
+                     options_.max_tensor_bytes, " (--max_tensor_mib)");
+    }
+  }
+  QUANTD_ASSIGN_OR_RETURN(caller.shared, regions_->Resolve(request.shared, signature));
+  return absl::OkStatus();
+}
+
+Engine::Started Engine::Place(const std::function<int64_t(size_t)>& load,
+                              const std::function<Started(size_t)>& start) {
   // Loads change while this sorts, so they are read once. Equal devices take turns.
-  std::vector<std::pair<int64_t, Device*>> loads;
+  std::vector<std::pair<int64_t, size_t>> order;
   const size_t first = turn_++;
   for (size_t i = 0; i < devices_.size(); ++i) {
-    Device* device = devices_[(first + i) % devices_.size()].get();
-    loads.emplace_back(device->load().used(), device);
+    const size_t device = (first + i) % devices_.size();
+    if (devices_[device]->in_service()) order.emplace_back(load(device), device);
   }
-  std::stable_sort(loads.begin(), loads.end(),
+  std::stable_sort(order.begin(), order.end(),
                    [](const auto& a, const auto& b) { return a.first < b.first; });
-  std::vector<Device*> order;
-  order.reserve(loads.size());
-  for (const auto& load : loads) order.push_back(load.second);
-  return order;
+  absl::Status refusal;
+  for (const auto& choice : order) {
+    Started started = start(choice.second);
+    if (started.ok()) return started;
+    if (refusal.ok() || IsPermanent(refusal)) refusal = started.status();
+  }
+  return refusal.ok() ? absl::UnavailableError("every device is out of service") : refusal;
 }
 
 }  // namespace quantd::server

@@ -4,12 +4,17 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
+#include "common/request.h"
 #include "server/backend/device.h"
 #include "server/backend/slot_pool.h"
-#include "server/engine/pipeline.h"
+#include "server/engine/execution.h"
+#include "server/engine/express.h"
+#include "server/engine/regions.h"
+#include "server/engine/weights.h"
 
 namespace quantd::server {
 
@@ -17,8 +22,14 @@ struct EngineOptions {
   BackendOptions backend;
   // For each device; 0 takes the driver's figure.
   int64_t device_memory_bytes = 0;
+  // The share of that for resident weights; 0 takes three quarters.
+  int64_t weights_bytes = 0;
   // For input that runs ahead of its operation's other parts, over all calls.
   int64_t reorder_bytes = int64_t{1} << 30;
+  // For all regions of shared memory.
+  int64_t shared_memory_bytes = 0;
+  // For any one tensor.
+  int64_t max_tensor_bytes = int64_t{1} << 40;
   // Operations that may wait for the pool.
   int64_t max_queue = 256;
 };
@@ -26,28 +37,56 @@ struct EngineOptions {
 // Checks operations, places each on a device, and reserves its memory. Thread-safe.
 class Engine {
  public:
-  // Names the first option that cannot work.
-  static absl::Status Check(const EngineOptions& options);
+  // Names the first option that cannot work within this much host memory.
+  static absl::Status Check(const EngineOptions& options, int64_t host_memory_bytes);
 
-  // `backend` must have been opened with `options.backend`. Pipelines must die before the engine.
-  Engine(Backend backend, const EngineOptions& options);
+  // `backend` must have been opened with `options.backend`. Executions must die before the engine.
+  static absl::StatusOr<std::unique_ptr<Engine>> Create(
+      Backend backend, const EngineOptions& options,
+      const Device::LossHandler& on_loss = [](const absl::Status&) {});
+  ~Engine();
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
 
-  // INVALID_ARGUMENT, or RESOURCE_EXHAUSTED if there is no memory for it and no place to wait.
-  absl::StatusOr<std::unique_ptr<Pipeline>> Start(const Operation& operation,
-                                                  std::shared_ptr<Waker> waker);
+  // A PutWeights leaves its weights in `kept`, which must outlive it, and so safe from eviction.
+  // Null for unknown weights, if the request has `report_missing`.
+  absl::StatusOr<std::unique_ptr<Execution>> Start(const Request& request, Caller caller,
+                                                   std::shared_ptr<const Weights>& kept);
 
+  // Whether any device is.
+  bool in_service() const;
   const EngineOptions& options() const { return options_; }
   const std::vector<std::unique_ptr<Device>>& devices() const { return devices_; }
   const SlotPool& pool() const { return *pool_; }
   const Budget& reorder() const { return reorder_; }
+  const Express& express(size_t device) const { return *express_[device]; }
+  WeightStore& weights() const { return *weights_; }
+  Regions& regions() const { return *regions_; }
 
  private:
-  std::vector<Device*> LeastLoadedFirst();
+  using Started = absl::StatusOr<std::unique_ptr<Execution>>;
+
+  Engine(std::shared_ptr<uint8_t> pool_memory, const EngineOptions& options);
+
+  Started StartPlain(const Operation& operation, const Request& request, Caller& caller);
+  Started StartPut(const PutWeightsOp& op, const Request& request, Caller& caller,
+                   std::shared_ptr<const Weights>& kept);
+  Started StartResident(const ResidentMatmulOp& op, const Request& request, Caller& caller);
+  Started StartPipeline(size_t device, const Operation& operation, const Signature& signature,
+                        Caller& caller, const std::shared_ptr<const Weights>& weights);
+  // Checks the parts' sizes, and finds those in shared memory.
+  absl::Status Admit(const Signature& signature, const Request& request, Caller& caller) const;
+  // Tries the devices in service, by ascending `load`, until one has the memory.
+  Started Place(const std::function<int64_t(size_t device)>& load,
+                const std::function<Started(size_t device)>& start);
 
   EngineOptions options_;
   std::shared_ptr<SlotPool> pool_;
   Budget reorder_;
   std::vector<std::unique_ptr<Device>> devices_;
+  std::unique_ptr<WeightStore> weights_;
+  std::unique_ptr<Regions> regions_;
+  std::vector<std::unique_ptr<Express>> express_;
   std::atomic<size_t> turn_ = 0;
 };
 

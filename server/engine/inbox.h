@@ -4,11 +4,12 @@
 #include <absl/strings/cord.h>
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "server/backend/budget.h"
-#include "server/engine/plan.h"
+#include "server/engine/regions.h"
 
 namespace quantd::server {
 
@@ -17,15 +18,21 @@ namespace quantd::server {
 class Inbox {
  public:
   // Bytes beyond `allowance` count against `reorder`, when Settle is called.
-  Inbox(const std::vector<Plan::Place>& inputs, int64_t allowance, Budget& reorder);
+  // Parts in shared memory have arrived from the start.
+  Inbox(const std::vector<Part>& inputs, const SharedParts& shared, int64_t allowance,
+        Budget& reorder);
 
   absl::Status Add(const std::string& part, uint64_t offset, absl::Cord data);
 
-  // Parts are numbered as in the plan.
+  // Parts are numbered as they were given.
   int64_t taken(size_t part) const { return parts_[part].taken; }
-  int64_t available(size_t part) const { return static_cast<int64_t>(parts_[part].waiting.size()); }
+  int64_t available(size_t part) const { return parts_[part].received - taken(part); }
   // The payload's one copy on the host.
   void Take(size_t part, int64_t bytes, uint8_t* out);
+  // For bytes in shared memory that the device reads by itself.
+  void Skip(size_t part, int64_t bytes) { parts_[part].taken += bytes; }
+  // Every part of a complete inbox, still uncopied.
+  std::vector<absl::Cord> TakeAll();
 
   // Call when nothing more can be taken until more arrives. Fails if too much is waiting.
   absl::Status Settle();
@@ -38,16 +45,18 @@ class Inbox {
   struct Stream {
     std::string name;
     int64_t bytes = 0;
+    const uint8_t* shared = nullptr;
+    int64_t received = 0;
     int64_t taken = 0;
     absl::Cord waiting = {};
-
-    int64_t received() const { return taken + static_cast<int64_t>(waiting.size()); }
   };
 
   std::vector<Stream> parts_;
   int64_t missing_ = 0;
   int64_t allowance_;
-  Budget::Claim excess_;
+  Budget* reorder_;
+  // Made when it is first needed.
+  std::unique_ptr<Budget::Claim> excess_;
 };
 
 }  // namespace quantd::server

@@ -10,10 +10,11 @@
 namespace quantd::server {
 namespace {
 
-int64_t TotalBytes(const std::vector<Plan::Place>& places) {
-  int64_t total = 0;
-  for (const Plan::Place& place : places) total += place.bytes;
-  return total;
+std::vector<Part> PartsOf(const std::vector<Plan::Place>& places) {
+  std::vector<Part> parts;
+  parts.reserve(places.size());
+  for (const Plan::Place& place : places) parts.push_back(place.part);
+  return parts;
 }
 
 // A ragged part is filled up with negative entries.
@@ -28,14 +29,20 @@ std::span<const uint8_t> TrimRagged(std::span<const uint8_t> bytes) {
 // What steps need, for as long as any of them lives.
 struct Pipeline::Shared {
   Plan plan;
+  Caller caller;
   std::shared_ptr<uint8_t> held;
-  std::shared_ptr<Waker> waker;
+  std::shared_ptr<const Weights> weights;
   std::atomic<bool> abandoned = false;
 
-  Shared(Plan the_plan, Resources& resources)
+  Shared(Plan the_plan, Caller the_caller, Resources& resources)
       : plan(std::move(the_plan)),
+        caller(std::move(the_caller)),
         held(std::move(resources.held)),
-        waker(std::move(resources.waker)) {}
+        weights(std::move(resources.weights)) {}
+
+  Plan::Bases BasesFor(uint8_t* mirror = nullptr) const {
+    return {mirror, held.get(), weights != nullptr ? weights->memory.get() : nullptr};
+  }
 };
 
 class Pipeline::Step : public Device::Job {
@@ -45,12 +52,15 @@ class Pipeline::Step : public Device::Job {
     todo.slot = slot_.get();
   }
 
-  const Work* work() const override { return shared_->abandoned ? nullptr : &todo; }
+  absl::StatusOr<const Work*> work() const override {
+    QUANTD_RETURN_IF_ERROR(shared_->caller.CheckWanted(shared_->abandoned));
+    return &todo;
+  }
 
   void Finish(absl::StatusOr<Phases> result) override {
     result_ = std::move(result);
     finished_.store(true, std::memory_order_release);
-    shared_->waker->Wake();
+    shared_->caller.waker->Wake();
   }
 
   bool finished() const { return finished_.load(std::memory_order_acquire); }
@@ -76,54 +86,56 @@ class Pipeline::Step : public Device::Job {
   std::atomic<bool> finished_ = false;
 };
 
-Pipeline::Pipeline(Plan plan, Resources resources)
-    : shared_(std::make_shared<Shared>(std::move(plan), resources)),
+Pipeline::Pipeline(Plan plan, Report report, Caller caller, Resources resources,
+                   std::deque<Stage> stages)
+    // Each part may wait for a slot's worth, and a client may lead with one of them by 4 MiB.
+    : Execution(
+          std::move(report),
+          Inbox(PartsOf(plan.inputs()), caller.shared,
+                std::ssize(plan.inputs()) * resources.slot_bytes + (4 << 20), resources.reorder)),
+      shared_(std::make_shared<Shared>(std::move(plan), std::move(caller), resources)),
       device_(resources.device),
       load_(device_.load()),
       lease_(std::move(resources.lease)),
       slot_bytes_(resources.slot_bytes),
-      // Each part may wait for a slot's worth, and a client may lead with one of them by 4 MiB.
-      inbox_(shared_->plan.inputs(), std::ssize(shared_->plan.inputs()) * slot_bytes_ + (4 << 20),
-             resources.reorder),
+      stages_(std::move(stages)),
       fetched_(shared_->plan.outputs().size()) {
-  load_.Resize(input_bytes() + output_bytes() + 1);
+  load_.Resize(this->report().input_bytes + this->report().output_bytes + 1);
 }
 
 Pipeline::~Pipeline() { shared_->abandoned = true; }
 
 const Plan& Pipeline::plan() const { return shared_->plan; }
-int64_t Pipeline::input_bytes() const { return TotalBytes(plan().inputs()); }
-int64_t Pipeline::output_bytes() const { return TotalBytes(plan().outputs()); }
 
-double Pipeline::elapsed_seconds() const {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
-}
-
-absl::Status Pipeline::Advance(std::vector<Output>& outputs) {
-  starved_ = false;
+absl::StatusOr<Execution::State> Pipeline::Advance(std::vector<Output>& outputs) {
   if (!admitted_) {
     admitted_ = lease_->admitted();
-    if (!admitted_) return absl::OkStatus();
-    phases_.queue += elapsed_seconds();
+    if (!admitted_) return State::kQueued;
+    report().phases.queue += SecondsSince(report().start);
   }
   for (; !in_flight_.empty() && in_flight_.front()->finished(); in_flight_.pop_front()) {
     QUANTD_RETURN_IF_ERROR(Retire(*in_flight_.front(), outputs));
   }
-  while (!done()) {
+  while (!stages_.empty()) {
     QUANTD_ASSIGN_OR_RETURN(const Attempt attempt, StartNext());
     if (attempt == Attempt::kStarted) continue;
-    starved_ = attempt == Attempt::kNeedsInput;
-    if (attempt != Attempt::kNoneLeft || !in_flight_.empty()) break;
-    stage_ = static_cast<Stage>(static_cast<int>(stage_) + 1);
+    if (attempt == Attempt::kNeedsInput) {
+      QUANTD_RETURN_IF_ERROR(inbox().Settle());
+      return State::kNeedsInput;
+    }
+    if (attempt == Attempt::kNeedsSlot || !in_flight_.empty()) return State::kWorking;
+    stages_.pop_front();
     started_ = 0;
   }
-  return starved_ ? inbox_.Settle() : absl::OkStatus();
+  return State::kDone;
 }
 
 absl::StatusOr<Pipeline::Attempt> Pipeline::StartNext() {
-  switch (stage_) {
+  switch (stages_.front()) {
     case Stage::kLoad:
       return StartLoad();
+    case Stage::kStoreTables:
+      return StartStoreTables();
     case Stage::kPrepack:
       return StartPrepack();
     case Stage::kCompute:
@@ -133,28 +145,44 @@ absl::StatusOr<Pipeline::Attempt> Pipeline::StartNext() {
   }
 }
 
-// Held inputs are loaded in whatever order they come.
+// Inputs that do not stream are loaded in whatever order they come.
 absl::StatusOr<Pipeline::Attempt> Pipeline::StartLoad() {
   Attempt attempt = Attempt::kNoneLeft;
   for (size_t i = 0; i < plan().inputs().size(); ++i) {
     const Plan::Place& input = plan().inputs()[i];
-    const int64_t offset = inbox_.taken(i);
+    const int64_t offset = inbox().taken(i);
     const int64_t bytes = std::min(slot_bytes_, input.bytes - offset);
-    if (!input.held || bytes == 0) continue;
+    if (input.streams() || bytes == 0) continue;
     attempt = Attempt::kNeedsInput;
-    if (inbox_.available(i) < bytes) continue;
+    if (inbox().available(i) < bytes) continue;
     auto step = NewStep();
     if (step == nullptr) return Attempt::kNeedsSlot;
-    inbox_.Take(i, bytes, step->todo.slot);
+    // Indices are checked in the slot, where their owner cannot change them afterwards.
+    if (input.shared != nullptr && input.part.name != "g_idx") {
+      inbox().Skip(i, bytes);
+      step->todo.slot = input.shared + offset;
+    } else {
+      inbox().Take(i, bytes, step->todo.slot);
+    }
     QUANTD_RETURN_IF_ERROR(Checked([&] {
       format::CheckContent(plan().operation(), input.part, offset,
                            {step->todo.slot, static_cast<size_t>(bytes)});
     }));
-    step->todo.mirror = shared_->held.get() + input.offset + offset;
+    step->todo.mirror = shared_->BasesFor().Of(input) + offset;
     step->todo.upload_end = bytes;
     return Submit(std::move(step));
   }
   return attempt;
+}
+
+Pipeline::Attempt Pipeline::StartStoreTables() {
+  if (plan().tables().empty() || started_ > 0) return Attempt::kNoneLeft;
+  auto step = NewStep();
+  if (step == nullptr) return Attempt::kNeedsSlot;
+  std::copy(plan().tables().begin(), plan().tables().end(), step->todo.slot);
+  step->todo.mirror = shared_->BasesFor().weights + shared_->weights->layout.tables_offset;
+  step->todo.upload_end = std::ssize(plan().tables());
+  return Submit(std::move(step));
 }
 
 Pipeline::Attempt Pipeline::StartPrepack() {
@@ -163,7 +191,7 @@ Pipeline::Attempt Pipeline::StartPrepack() {
   if (step == nullptr) return Attempt::kNeedsSlot;
   step->todo.download_end = step->todo.upload_end;
   step->todo.bind = [shared = shared_.get()](uint8_t* mirror) {
-    return shared->plan.PrepackTask(mirror, shared->held.get());
+    return shared->plan.PrepackTask(shared->BasesFor(mirror));
   };
   return Submit(std::move(step));
 }
@@ -173,25 +201,36 @@ Pipeline::Attempt Pipeline::StartTile() {
   if (tile == plan().tiles()) return Attempt::kNoneLeft;
   const auto& inputs = plan().inputs();
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (!inputs[i].held && inbox_.available(i) < plan().ExtentOf(inputs[i], tile).bytes) {
+    if (inputs[i].streams() && inbox().available(i) < plan().ExtentOf(inputs[i], tile).bytes) {
       return Attempt::kNeedsInput;
     }
   }
   auto step = NewKernelStep();
   if (step == nullptr) return Attempt::kNeedsSlot;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].held) continue;
-    inbox_.Take(i, plan().ExtentOf(inputs[i], tile).bytes, step->todo.slot + inputs[i].offset);
+    if (!inputs[i].streams()) continue;
+    const auto [offset, bytes] = plan().ExtentOf(inputs[i], tile);
+    if (inputs[i].shared == nullptr) {
+      inbox().Take(i, bytes, step->todo.slot + inputs[i].offset);
+    } else {
+      inbox().Skip(i, bytes);
+      step->todo.uploads.push_back({inputs[i].shared + offset, inputs[i].offset, bytes});
+    }
   }
   for (const Plan::Place& output : plan().outputs()) {
-    if (output.held) continue;
-    step->yields.push_back({&output.part, plan().ExtentOf(output, tile), output.offset});
+    if (!output.streams()) continue;
+    const Plan::Extent extent = plan().ExtentOf(output, tile);
+    if (output.shared == nullptr) {
+      step->yields.push_back({&output.part, extent, output.offset});
+    } else {
+      step->todo.downloads.push_back({output.shared + extent.offset, output.offset, extent.bytes});
+    }
   }
   step->tile = tile;
   step->todo.download_end = plan().slot_end();
-  step->todo.scratch = plan().Scratch(tile, shared_->held.get());
+  step->todo.scratch = plan().Scratch(tile, shared_->BasesFor());
   step->todo.bind = [shared = shared_.get(), tile](uint8_t* mirror) {
-    return shared->plan.TileTask(tile, mirror, shared->held.get());
+    return shared->plan.TileTask(tile, shared->BasesFor(mirror));
   };
   return Submit(std::move(step));
 }
@@ -200,12 +239,16 @@ Pipeline::Attempt Pipeline::StartFetch() {
   for (size_t i = 0; i < plan().outputs().size(); ++i) {
     const Plan::Place& output = plan().outputs()[i];
     const int64_t bytes = std::min(slot_bytes_, output.bytes - fetched_[i]);
-    if (!output.held || bytes == 0) continue;
+    if (output.streams() || bytes == 0) continue;
     auto step = NewStep();
     if (step == nullptr) return Attempt::kNeedsSlot;
-    step->todo.mirror = shared_->held.get() + output.offset + fetched_[i];
+    step->todo.mirror = shared_->BasesFor().Of(output) + fetched_[i];
     step->todo.download_end = bytes;
-    step->yields.push_back({&output.part, {fetched_[i], bytes}, 0});
+    if (output.shared == nullptr) {
+      step->yields.push_back({&output.part, {fetched_[i], bytes}, 0});
+    } else {
+      step->todo.slot = output.shared + fetched_[i];
+    }
     fetched_[i] += bytes;
     return Submit(std::move(step));
   }
@@ -237,10 +280,15 @@ Pipeline::Attempt Pipeline::Submit(std::shared_ptr<Step> step) {
 absl::Status Pipeline::Retire(Step& step, std::vector<Output>& outputs) {
   const SlotPool::Slot slot = step.TakeSlot();
   QUANTD_RETURN_IF_ERROR(step.result().status());
-  phases_ += *step.result();
+  report().phases += *step.result();
   if (step.todo.bind) {
     const auto fault = format::LoadAligned<format::Fault>(slot.get() + plan().fault_offset());
-    if (fault.any()) return Explain(fault, plan(), step.tile);
+    if (fault.any()) {
+      // Kernels check "values" or "x", which is the last input.
+      const Plan::Place& input = plan().inputs().back();
+      return Explain(fault, input.part, plan().ExtentOf(input, step.tile).offset,
+                     shared_->caller.origin);
+    }
   }
   for (const Step::Yield& yield : step.yields) {
     std::span<const uint8_t> bytes(slot.get() + yield.slot_offset, yield.extent.bytes);

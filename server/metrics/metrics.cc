@@ -1,11 +1,12 @@
 #include "server/metrics/metrics.h"
 
-#include <absl/strings/str_cat.h>
 #include <prometheus/counter.h>
-#include <prometheus/exposer.h>
 #include <prometheus/gauge.h>
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
+#include <prometheus/text_serializer.h>
+
+#include <array>
 
 namespace quantd::server {
 namespace {
@@ -26,7 +27,7 @@ const Histogram::BucketBoundaries& Buckets() {
 }  // namespace
 
 // Counts events as they happen, and reads the engine's state when it is scraped.
-class Metrics::Families : public prometheus::Collectable {
+class Metrics::Families {
   prometheus::Registry registry_;
 
   template <class Builder>
@@ -46,21 +47,41 @@ class Metrics::Families : public prometheus::Collectable {
     AddGauge("build_info", "Always 1; the version is a label.")
         .Add({{"version", QUANTD_VERSION}})
         .Set(1);
+    // A rate cannot see the step from no series to one, so alerts need these from the start.
+    for (const char* rpc : {"Quantize", "Dequantize", "QuantizedMatmul", "PutWeights"}) {
+      open_calls.Add({{"rpc", rpc}});
+      for (const char* status : {"OK", "INTERNAL", "RESOURCE_EXHAUSTED", "UNAUTHENTICATED"}) {
+        calls.Add({{"rpc", rpc}, {"status", status}});
+      }
+    }
   }
 
-  std::vector<prometheus::MetricFamily> Collect() const override {
-    const absl::MutexLock lock(&scrape_);
+  std::vector<prometheus::MetricFamily> Collect() const {
+    const std::scoped_lock lock(scrape_);
     const auto set = [](Gauge& gauge, int64_t value) { gauge.Set(static_cast<double>(value)); };
+    const auto raise = [](Counter& counter, int64_t value) {
+      counter.Increment(static_cast<double>(value) - counter.Value());
+    };
     const SlotPool::Stats pool = engine_.pool().stats();
     set(pool_bytes_, pool.slots * engine_.pool().slot_bytes());
     set(pool_used_, pool.slots_in_use * engine_.pool().slot_bytes());
     set(pool_waiting_, pool.waiting);
-    pool_waits_.Increment(static_cast<double>(pool.waits) - pool_waits_.Value());
+    raise(pool_waits_, pool.waits);
     set(reorder_used_, engine_.reorder().used());
-    for (const auto& device : engine_.devices()) {
-      const prometheus::Labels labels = {{"device", device->properties().id}};
-      set(device_limit_.Add(labels), device->memory().limit());
-      set(device_used_.Add(labels), device->memory().used());
+    set(shared_used_, engine_.regions().budget().used());
+    const WeightStore::Stats weights = engine_.weights().stats();
+    set(weights_resident_, weights.resident);
+    raise(weights_lookups_.Add({{"result", "hit"}}), weights.hits);
+    raise(weights_lookups_.Add({{"result", "miss"}}), weights.misses);
+    raise(weights_evictions_, weights.evictions);
+    for (size_t i = 0; i < engine_.devices().size(); ++i) {
+      const Device& device = *engine_.devices()[i];
+      const prometheus::Labels labels = {{"device", device.properties().id}};
+      set(device_up_.Add(labels), device.in_service() ? 1 : 0);
+      set(device_limit_.Add(labels), device.memory().limit());
+      set(device_used_.Add(labels), device.memory().used());
+      set(weights_limit_.Add(labels), engine_.weights().budget(i).limit());
+      set(weights_used_.Add(labels), engine_.weights().budget(i).used());
     }
     return registry_.Collect();
   }
@@ -77,10 +98,14 @@ class Metrics::Families : public prometheus::Collectable {
                                    "Time from an operation's header to its summary.");
   Family<Histogram>& phases = Add(prometheus::BuildHistogram(), "phase_seconds",
                                   "An operation's time in one phase, summed over its tiles.");
+  Histogram& batch_size =
+      Add(prometheus::BuildHistogram(), "matmul_batch_size",
+          "For each matmul, how many were computed as one with it.")
+          .Add({}, Histogram::BucketBoundaries{1, 2, 4, 8, 16, 32, 64, 128, 256});
 
  private:
   const Engine& engine_;
-  mutable absl::Mutex scrape_;
+  mutable std::mutex scrape_;
   Gauge& pool_bytes_ = AddGauge("pool_bytes", "Size of the host memory pool.").Add({});
   Gauge& pool_used_ = AddGauge("pool_used_bytes", "Pool memory that holds work.").Add({});
   Gauge& pool_waiting_ = AddGauge("pool_waiting", "Operations that wait for the pool.").Add({});
@@ -91,28 +116,27 @@ class Metrics::Families : public prometheus::Collectable {
   Family<Gauge>& device_limit_ =
       AddGauge("device_memory_limit_bytes", "Device memory that operations may reserve.");
   Family<Gauge>& device_used_ =
-      AddGauge("device_memory_used_bytes", "Device memory that operations hold.");
+      AddGauge("device_memory_used_bytes", "Device memory that operations and weights hold.");
+  Family<Gauge>& device_up_ = AddGauge("device_up", "1 while the device is in service.");
+  Gauge& shared_used_ =
+      AddGauge("shared_memory_used_bytes", "Memory that clients share with the server.").Add({});
+  Family<Gauge>& weights_limit_ =
+      AddGauge("weights_limit_bytes", "Device memory that resident weights may take.");
+  Family<Gauge>& weights_used_ =
+      AddGauge("weights_used_bytes", "Device memory that resident weights hold.");
+  Gauge& weights_resident_ = AddGauge("weights_resident", "Handles that name weights.").Add({});
+  Family<Counter>& weights_lookups_ =
+      AddCounter("weights_lookups_total", "Matmuls that named a handle, by hit or miss.");
+  Counter& weights_evictions_ =
+      AddCounter("weights_evictions_total", "Idle weights that were freed to make room.").Add({});
 };
 
-struct Metrics::Endpoint {
-  explicit Endpoint(const std::string& address) : exposer(address) {}
-  prometheus::Exposer exposer;
-};
-
-Metrics::Metrics(const Engine& engine) : families_(std::make_shared<Families>(engine)) {}
+Metrics::Metrics(const Engine& engine) : families_(std::make_unique<Families>(engine)) {}
 
 Metrics::~Metrics() = default;
 
-absl::StatusOr<int> Metrics::Listen(const std::string& address) {
-  try {
-    endpoint_ = std::make_unique<Endpoint>(address);
-  } catch (const std::exception&) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot serve metrics on '", address,
-                     "': the port is taken, or this is not a local HOST:PORT"));
-  }
-  endpoint_->exposer.RegisterCollectable(families_);
-  return endpoint_->exposer.GetListeningPorts().at(0);
+std::string Metrics::Text() const {
+  return prometheus::TextSerializer().Serialize(families_->Collect());
 }
 
 void Metrics::CallStarted(const std::string& rpc) {
@@ -124,32 +148,53 @@ void Metrics::CallEnded(const std::string& rpc, absl::StatusCode code) {
   families_->open_calls.Add({{"rpc", rpc}}).Decrement();
 }
 
-void Metrics::OperationDone(const std::string& rpc, const Pipeline& pipeline) {
-  const Operation& operation = pipeline.plan().operation();
-  const QuantizedInfo& subject = Subject(operation);
-  const std::string& device = pipeline.device().properties().id;
-  prometheus::Labels labels = {{"scheme", std::string(Name(subject.scheme))}, {"device", device}};
-  const auto elements = static_cast<double>(Elements(subject.tensor.shape));
-  if (const auto* matmul = std::get_if<MatmulOp>(&operation)) {
-    families_->flops.Add(labels).Increment(2 * static_cast<double>(Rows(matmul->x.shape)) *
-                                           elements);
+struct Metrics::Series {
+  Series(Families& all, const std::string& rpc, const Report& report)
+      : key(rpc, report.scheme, report.device) {
+    prometheus::Labels labels = {{"scheme", std::string(report.scheme)}, {"device", report.device}};
+    if (rpc == "QuantizedMatmul") flops = &all.flops.Add(labels);
+    labels["rpc"] = rpc;
+    operations = &all.operations.Add(labels);
+    elements = &all.elements.Add(labels);
+    labels["direction"] = "in";
+    bytes_in = &all.bytes.Add(labels);
+    labels["direction"] = "out";
+    bytes_out = &all.bytes.Add(labels);
+    latency = &all.latency.Add({{"rpc", rpc}}, Buckets());
+    const auto phase = [&](const char* name) {
+      return &all.phases.Add({{"rpc", rpc}, {"phase", name}}, Buckets());
+    };
+    phases = {phase("queue"), phase("upload"), phase("kernel"), phase("download")};
   }
-  labels["rpc"] = rpc;
-  families_->operations.Add(labels).Increment();
-  families_->elements.Add(labels).Increment(elements);
-  labels["direction"] = "in";
-  families_->bytes.Add(labels).Increment(static_cast<double>(pipeline.input_bytes()));
-  labels["direction"] = "out";
-  families_->bytes.Add(labels).Increment(static_cast<double>(pipeline.output_bytes()));
 
-  families_->latency.Add({{"rpc", rpc}}, Buckets()).Observe(pipeline.elapsed_seconds());
-  const Phases& phases = pipeline.phases();
-  for (const auto& [phase, seconds] : {std::pair{"queue", phases.queue},
-                                       {"upload", phases.upload},
-                                       {"kernel", phases.kernel},
-                                       {"download", phases.download}}) {
-    families_->phases.Add({{"rpc", rpc}, {"phase", phase}}, Buckets()).Observe(seconds);
+  std::tuple<std::string, std::string_view, std::string> key;
+  // Null except for a matmul.
+  Counter* flops = nullptr;
+  Counter* operations;
+  Counter* elements;
+  Counter* bytes_in;
+  Counter* bytes_out;
+  Histogram* latency;
+  std::array<Histogram*, 4> phases{};
+};
+
+void Metrics::Recorder::Record(const std::string& rpc, const Report& report) {
+  if (last_ == nullptr || last_->key != std::tie(rpc, report.scheme, report.device)) {
+    last_ = std::make_shared<Series>(families_, rpc, report);
   }
+  const auto elements = static_cast<double>(report.elements);
+  if (last_->flops != nullptr) {
+    last_->flops->Increment(2 * static_cast<double>(report.rows) * elements);
+    families_.batch_size.Observe(report.batch_size);
+  }
+  last_->operations->Increment();
+  last_->elements->Increment(elements);
+  last_->bytes_in->Increment(static_cast<double>(report.input_bytes));
+  last_->bytes_out->Increment(static_cast<double>(report.output_bytes));
+  last_->latency->Observe(report.seconds);
+  const Phases& phases = report.phases;
+  const std::array seconds = {phases.queue, phases.upload, phases.kernel, phases.download};
+  for (size_t i = 0; i < seconds.size(); ++i) last_->phases[i]->Observe(seconds[i]);
 }
 
 }  // namespace quantd::server

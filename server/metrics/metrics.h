@@ -1,6 +1,6 @@
 #pragma once
 
-#include <absl/status/statusor.h>
+#include <absl/status/status.h>
 
 #include <memory>
 #include <string>
@@ -11,25 +11,35 @@ namespace quantd::server {
 
 // The server's Prometheus metrics. Every label's values come from a fixed set. Thread-safe.
 class Metrics {
+  class Families;
+  struct Series;
+
  public:
   explicit Metrics(const Engine& engine);
   ~Metrics();
   Metrics(const Metrics&) = delete;
   Metrics& operator=(const Metrics&) = delete;
 
-  // Serves /metrics at HOST:PORT, and returns the port.
-  absl::StatusOr<int> Listen(const std::string& address);
+  // In Prometheus' text format.
+  std::string Text() const;
 
   void CallStarted(const std::string& rpc);
   void CallEnded(const std::string& rpc, absl::StatusCode code);
-  void OperationDone(const std::string& rpc, const Pipeline& pipeline);
+
+  // Counts one thread's operations. It remembers the last one's series, since to look those up
+  // takes longer than a small matmul does.
+  class Recorder {
+   public:
+    explicit Recorder(Metrics& metrics) : families_(*metrics.families_) {}
+    void Record(const std::string& rpc, const Report& report);
+
+   private:
+    Families& families_;
+    std::shared_ptr<Series> last_;
+  };
 
  private:
-  class Families;
-  struct Endpoint;
-
-  std::shared_ptr<Families> families_;
-  std::unique_ptr<Endpoint> endpoint_;
+  std::unique_ptr<Families> families_;
 };
 
 }  // namespace quantd::server

@@ -14,30 +14,39 @@ constexpr int64_t kSmallReplyBytes = 256 << 10;
 
 }  // namespace
 
-void Outbox::AddHeader(const Pipeline& pipeline) {
+void Outbox::AddHeader(const Report& report) {
   v1::Response response;
-  response.mutable_header()->set_device(pipeline.device().properties().id);
-  for (const Plan::Place& output : pipeline.plan().outputs()) {
-    wire::ToProto(output.part, *response.mutable_header()->add_parts());
+  response.mutable_header()->set_device(report.device);
+  for (const Part& output : report.outputs) {
+    wire::ToProto(output, *response.mutable_header()->add_parts());
   }
   header_ = response.SerializeAsString();
-  small_ = pipeline.output_bytes() <= kSmallReplyBytes;
+  small_ = report.output_bytes <= kSmallReplyBytes;
 }
 
 void Outbox::Add(Output output) {
   pieces_.push_back({std::move(output.part), output.offset,
-                     small_ ? grpc::Slice(output.bytes.data(), output.bytes.size())
-                            : wire::Borrow(output.bytes, std::move(output.slot))});
+                     small_ && output.pooled
+                         ? grpc::Slice(output.bytes.data(), output.bytes.size())
+                         : wire::Borrow(output.bytes, std::move(output.owner))});
 }
 
-void Outbox::AddSummary(const Pipeline& pipeline) {
+void Outbox::AddSummary(const Report& report) {
   v1::Response response;
   v1::Summary& summary = *response.mutable_summary();
-  summary.set_queue_seconds(pipeline.phases().queue);
-  summary.set_upload_seconds(pipeline.phases().upload);
-  summary.set_kernel_seconds(pipeline.phases().kernel);
-  summary.set_download_seconds(pipeline.phases().download);
-  summary.set_total_seconds(pipeline.elapsed_seconds());
+  summary.set_queue_seconds(report.phases.queue);
+  summary.set_upload_seconds(report.phases.upload);
+  summary.set_kernel_seconds(report.phases.kernel);
+  summary.set_download_seconds(report.phases.download);
+  summary.set_total_seconds(report.seconds);
+  summary.set_handle(report.handle);
+  summary.set_batch_size(report.batch_size);
+  summary_ = response.SerializeAsString();
+}
+
+void Outbox::AddWeightsMissing() {
+  v1::Response response;
+  response.set_weights_missing(true);
   summary_ = response.SerializeAsString();
 }
 

@@ -5,16 +5,18 @@
 #include <deque>
 #include <string>
 
-#include "server/engine/pipeline.h"
+#include "server/engine/execution.h"
 
 namespace quantd::server {
 
 // One operation's reply, as far as it is ready and not yet sent, cut into messages.
 class Outbox {
  public:
-  void AddHeader(const Pipeline& pipeline);
+  void AddHeader(const Report& report);
   void Add(Output output);
-  void AddSummary(const Pipeline& pipeline);
+  void AddSummary(const Report& report);
+  // The whole of a reply.
+  void AddWeightsMissing();
 
   // Whether to send now. A small operation whose input is all here is answered in one message, and
   // a larger one's header travels with its first bytes.

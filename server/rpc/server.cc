@@ -1,137 +1,163 @@
 #include "server/rpc/server.h"
 
+#include <absl/time/clock.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
-#include <spdlog/spdlog.h>
+#include <sys/stat.h>
 
 #include <array>
+#include <future>
 #include <thread>
 
+#include "common/files.h"
 #include "common/status.h"
 #include "proto/chunk_codec.h"
-#include "proto/convert.h"
 #include "proto/transport.h"
-#include "quantd/v1/quantizer.grpc.pb.h"
-#include "server/metrics/metrics.h"
-#include "server/rpc/session.h"
+#include "server/backend/host_memory.h"
+#include "server/metrics/http.h"
+#include "server/rpc/call.h"
+#include "server/rpc/log.h"
+#include "server/rpc/service.h"
+#include "server/rpc/share_socket.h"
 
 namespace quantd::server {
 namespace {
 
-using Generated = v1::Quantizer;
-using RawService = Generated::WithRawMethod_Quantize<Generated::WithRawMethod_Dequantize<
-    Generated::WithRawMethod_QuantizedMatmul<Generated::Service>>>;
-
-class Service : public RawService {
- public:
-  Service(const Engine& engine, Metrics& metrics) : engine_(engine), metrics_(metrics) {}
-
-  grpc::Status GetInfo(grpc::ServerContext* /*context*/, const v1::GetInfoRequest* /*request*/,
-                       v1::GetInfoResponse* info) override {
-    metrics_.CallStarted("GetInfo");
-    info->set_version(QUANTD_VERSION);
-    for (const auto& device : engine_.devices()) {
-      v1::DeviceInfo& entry = *info->add_devices();
-      entry.set_id(device->properties().id);
-      entry.set_description(device->properties().description);
-      entry.set_memory_limit_bytes(device->memory().limit());
-      entry.set_memory_used_bytes(device->memory().used());
-    }
-    for (const Scheme& scheme : format::AllSchemes()) info->add_schemes(std::string(Name(scheme)));
-    v1::Limits& limits = *info->mutable_limits();
-    limits.set_max_message_bytes(wire::kMaxMessageBytes);
-    limits.set_max_elements(kMaxElements);
-    limits.set_max_rank(kMaxRank);
-    limits.set_pool_bytes(engine_.options().backend.pool_bytes);
-    limits.set_slot_bytes(engine_.options().backend.slot_bytes);
-    limits.set_reorder_bytes(engine_.options().reorder_bytes);
-    limits.set_max_queue(engine_.options().max_queue);
-    metrics_.CallEnded("GetInfo", absl::StatusCode::kOk);
-    return grpc::Status::OK;
-  }
-
- private:
-  const Engine& engine_;
-  Metrics& metrics_;
-};
-
-template <class Request>
-absl::StatusOr<std::optional<Operation>> ParseHeader(const std::string& envelope) {
-  Request request;
-  if (!request.ParseFromString(envelope)) return Invalid("header is not valid Protocol Buffers");
-  if (!request.has_header()) return std::nullopt;
-  return wire::FromProto(request.header());
-}
-
 // A streaming RPC, with the call that gRPC will fill next.
 struct Port {
-  Method method;
+  wire::Rpc rpc;
   void (Service::*request)(grpc::ServerContext*, Stream::Raw*, grpc::CompletionQueue*,
                            grpc::ServerCompletionQueue*, void*);
   std::unique_ptr<Stream> next = nullptr;
 };
 
+void SetLimits(const ServerOptions& options, grpc::ServerBuilder& builder) {
+  const auto milliseconds = [](absl::Duration time) {
+    return static_cast<int>(std::min<int64_t>(absl::ToInt64Milliseconds(time), INT_MAX));
+  };
+  builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(options.buffer_bytes));
+  for (const auto& [name, value] : wire::kTransportArguments) {
+    builder.AddChannelArgument(name, value);
+  }
+  // Otherwise a second server would share the port in silence.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // Allows the clients' pings.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 10'000);
+  // Both close a connection to new calls only.
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, milliseconds(options.idle_timeout));
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS,
+                             milliseconds(options.max_connection_age));
+}
+
+absl::Status OpenToGroup(const std::string& socket) {
+  return chmod(socket.c_str(), 0660) == 0 ? absl::OkStatus() : FileError("set the mode of", socket);
+}
+
 class GrpcServer : public Server {
  public:
-  GrpcServer(Backend backend, const ServerOptions& options)
-      : options_(options), engine_(std::move(backend), options.engine) {}
+  explicit GrpcServer(ServerOptions options) : options_(std::move(options)) {}
 
   ~GrpcServer() override {
     if (server_ == nullptr) return;
-    server_->GetHealthCheckService()->Shutdown();
+    GoUnready();
+    if (acceptor_.joinable()) absl::SleepFor(options_.shutdown_delay);
     {
-      const absl::MutexLock lock(&mutex_);
-      stopping_ = true;
+      const std::scoped_lock lock(mutex_);
+      draining_ = true;
     }
-    server_->Shutdown(absl::ToChronoTime(absl::Now() + options_.drain_timeout));
+    auto stopped = std::async(std::launch::async, [this] {
+      server_->Shutdown(absl::ToChronoTime(absl::Now() + options_.drain_timeout));
+    });
+    // Health watches never end by themselves, and an idle client does not answer the farewell.
+    desk_->WaitUntilEmpty();
+    if (stopped.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
+      grpc_server_cancel_all_calls(server_->c_server());
+    }
+    stopped.get();
     arrivals_->Shutdown();
-    acceptor_.join();
-    const absl::MutexLock lock(&mutex_);
-    while (calls_ > 0) idle_.Wait(&mutex_);
+    acceptor_.joinable() ? acceptor_.join() : Accept();
+    desk_->WaitUntilEmpty();
   }
 
-  absl::Status Listen() {
+  absl::Status Start(Backend backend) {
+    QUANTD_ASSIGN_OR_RETURN(tokens_, Tokens::Load(options_.security));
+    QUANTD_ASSIGN_OR_RETURN(engine_,
+                            Engine::Create(std::move(backend), options_.engine,
+                                           [this](const absl::Status& why) { OnLoss(why); }));
+    metrics_ = std::make_unique<Metrics>(*engine_);
+    desk_ = std::make_unique<FrontDesk>(*tokens_, *metrics_, options_.max_calls);
+    service_ = std::make_unique<Service>(*engine_, options_, *desk_);
     if (!options_.metrics_listen.empty()) {
-      QUANTD_ASSIGN_OR_RETURN(metrics_port_, metrics_.Listen(options_.metrics_listen));
+      QUANTD_ASSIGN_OR_RETURN(
+          http_, HttpEndpoint::Listen(options_.metrics_listen,
+                                      {.metrics = [this] { return metrics_->Text(); },
+                                       .live = [this] { return engine_->in_service(); },
+                                       .ready = [this] { return ready_.load(); }}));
     }
-    grpc::EnableDefaultHealthCheckService(true);
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    grpc::ServerBuilder builder;
-    builder.AddListeningPort(options_.listen, grpc::InsecureServerCredentials(), &port_);
-    builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
-    for (const auto& [name, value] : wire::kTransportArguments)
-      builder.AddChannelArgument(name, value);
-    // Otherwise a second server would share the port in silence.
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    // Allows the clients' pings.
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 10'000);
-    builder.RegisterService(&service_);
-    arrivals_ = builder.AddCompletionQueue();
-    server_ = builder.BuildAndStart();
-    if (server_ == nullptr) {
-      return absl::UnavailableError(
-          absl::StrCat("cannot listen on '", options_.listen,
-                       "': the port is taken, or this is not a local HOST:PORT"));
-    }
-    server_->GetHealthCheckService()->SetServingStatus(Generated::service_full_name(), true);
+    QUANTD_RETURN_IF_ERROR(Listen());
+    QUANTD_RETURN_IF_ERROR(ListenLocally());
+    server_->GetHealthCheckService()->SetServingStatus(v1::Quantizer::service_full_name(), true);
+    ready_ = true;
     for (Port& port : ports_) Await(port);
     acceptor_ = std::thread([this] { Accept(); });
     return absl::OkStatus();
   }
 
   int port() const override { return port_; }
-  int metrics_port() const override { return metrics_port_; }
-  const Engine& engine() const override { return engine_; }
+  int metrics_port() const override { return http_ != nullptr ? http_->port() : 0; }
+  const Engine& engine() const override { return *engine_; }
 
  private:
+  absl::Status Listen() {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    QUANTD_ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(options_.security));
+    if (!options_.listen.empty()) builder.AddListeningPort(options_.listen, credentials, &port_);
+    if (!options_.unix_socket.empty()) {
+      // gRPC would take the path from a server that is still using it.
+      QUANTD_RETURN_IF_ERROR(ListenLocal(options_.unix_socket).status());
+      builder.AddListeningPort("unix:" + options_.unix_socket, grpc::InsecureServerCredentials());
+    }
+    SetLimits(options_, builder);
+    builder.RegisterService(service_.get());
+    arrivals_ = builder.AddCompletionQueue();
+    server_ = builder.BuildAndStart();
+    if (server_ != nullptr) return absl::OkStatus();
+    return absl::UnavailableError(
+        absl::StrCat("cannot listen on '", options_.listen,
+                     "': the port is taken, or this is not a local HOST:PORT"));
+  }
+
+  absl::Status ListenLocally() {
+    if (options_.unix_socket.empty()) return absl::OkStatus();
+    QUANTD_RETURN_IF_ERROR(OpenToGroup(options_.unix_socket));
+    if (options_.engine.shared_memory_bytes == 0) return absl::OkStatus();
+    const std::string path = options_.unix_socket + kSharedMemorySuffix;
+    QUANTD_ASSIGN_OR_RETURN(sharing_, ShareSocket::Listen(path, engine_->regions(), *tokens_));
+    return OpenToGroup(path);
+  }
+
+  void OnLoss(const absl::Status& why) {
+    Log(Level::kError, why.message());
+    if (!engine_->in_service()) GoUnready();
+  }
+
+  void GoUnready() {
+    const std::scoped_lock lock(mutex_);
+    if (ready_.exchange(false)) server_->GetHealthCheckService()->Shutdown();
+  }
+
   void Await(Port& port) {
-    const absl::MutexLock lock(&mutex_);
-    if (stopping_) return;
+    const std::scoped_lock lock(mutex_);
+    if (draining_) return;
     port.next = std::make_unique<Stream>();
-    (service_.*port.request)(port.next->context(), port.next->raw(), port.next->queue(),
-                             arrivals_.get(), &port);
+    ((*service_).*port.request)(port.next->context(), port.next->raw(), port.next->queue(),
+                                arrivals_.get(), &port);
   }
 
   // Gives each call a thread.
@@ -140,61 +166,82 @@ class GrpcServer : public Server {
     bool ok = false;
     while (arrivals_->Next(&tag, &ok)) {
       Port& port = *static_cast<Port*>(tag);
-      if (ok) Spawn(port.method, std::move(port.next));
+      if (ok) Spawn(port.rpc, port.next.release());
       Await(port);
     }
   }
 
-  void Spawn(const Method& method, std::unique_ptr<Stream> owned) {
-    {
-      const absl::MutexLock lock(&mutex_);
-      ++calls_;
-    }
-    metrics_.CallStarted(method.name);
-    Stream* stream = owned.release();
+  void Spawn(wire::Rpc rpc, Stream* stream) {
+    const FrontDesk::Visit visit = desk_->Enter(wire::NameOf(rpc), *stream->context());
     try {
-      std::thread([this, &method, stream] {
-        End(method, stream, ServeCall(method, *stream, engine_, metrics_));
-      }).detach();
+      std::thread(&GrpcServer::Serve, this, rpc, stream, visit, visit.admission).detach();
     } catch (const std::system_error&) {
-      End(method, stream, absl::ResourceExhaustedError("the server cannot start another thread"));
+      Serve(rpc, stream, visit,
+            absl::ResourceExhaustedError("the server cannot start another thread"));
     }
   }
 
   // Deletes the stream.
-  void End(const Method& method, Stream* stream, const absl::Status& status) {
-    if (absl::IsInternal(status)) spdlog::error("{} failed: {}", method.name, status.ToString());
-    metrics_.CallEnded(method.name, std::unique_ptr<Stream>(stream)->Finish(status));
-    const absl::MutexLock lock(&mutex_);
-    if (--calls_ == 0) idle_.SignalAll();
+  void Serve(wire::Rpc rpc, Stream* stream, const FrontDesk::Visit& visit, absl::Status status) {
+    const Call::Host host{*engine_, *metrics_, options_, draining_};
+    Call call(host, rpc, *stream);
+    if (status.ok()) status = call.Serve();
+    const absl::StatusCode seen = call.Finish(status);
+    delete stream;
+    desk_->Leave(visit, status, seen, call.operations());
   }
 
-  ServerOptions options_;
-  Engine engine_;
-  Metrics metrics_{engine_};
-  Service service_{engine_, metrics_};
+  const ServerOptions options_;
+  std::mutex mutex_;
+  std::atomic<bool> ready_ = false;
+  std::atomic<bool> draining_ = false;
+
+  std::unique_ptr<Tokens> tokens_;
+  std::unique_ptr<Engine> engine_;
+  std::unique_ptr<Metrics> metrics_;
+  std::unique_ptr<HttpEndpoint> http_;
+  std::unique_ptr<ShareSocket> sharing_;
+  std::unique_ptr<FrontDesk> desk_;
+  std::unique_ptr<Service> service_;
   std::unique_ptr<grpc::ServerCompletionQueue> arrivals_;
   std::unique_ptr<grpc::Server> server_;
-  std::array<Port, 3> ports_ = {
-      {{{"Quantize", ParseHeader<v1::QuantizeRequest>}, &Service::RequestQuantize},
-       {{"Dequantize", ParseHeader<v1::DequantizeRequest>}, &Service::RequestDequantize},
-       {{"QuantizedMatmul", ParseHeader<v1::MatmulRequest>}, &Service::RequestQuantizedMatmul}}};
+  std::array<Port, 4> ports_ = {{{wire::Rpc::kQuantize, &Service::RequestQuantize},
+                                 {wire::Rpc::kDequantize, &Service::RequestDequantize},
+                                 {wire::Rpc::kQuantizedMatmul, &Service::RequestQuantizedMatmul},
+                                 {wire::Rpc::kPutWeights, &Service::RequestPutWeights}}};
   std::thread acceptor_;
   int port_ = 0;
-  int metrics_port_ = 0;
-
-  absl::Mutex mutex_;
-  absl::CondVar idle_;
-  int calls_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace
 
+absl::Status Server::Check(const ServerOptions& options) {
+  QUANTD_RETURN_IF_ERROR(Engine::Check(options.engine, HostMemoryBytes()));
+  if (options.listen.empty() && options.unix_socket.empty()) {
+    return Invalid("--listen and --unix_socket are both empty");
+  }
+  if (options.engine.shared_memory_bytes > 0 && options.unix_socket.empty()) {
+    return Invalid("--shared_memory_mib needs --unix_socket");
+  }
+  if (options.max_calls < 1) return Invalid("--max_calls must not be 0");
+  if (options.buffer_bytes < int64_t{2} * wire::kMaxMessageBytes) {
+    return Invalid("--buffer_mib is ", options.buffer_bytes >> 20, "; it must be at least ",
+                   wire::kMaxMessageBytes >> 19);
+  }
+  for (const auto& [flag, time] : {std::pair{"idle_timeout", options.idle_timeout},
+                                   {"stall_timeout", options.stall_timeout},
+                                   {"max_connection_age", options.max_connection_age},
+                                   {"reload_interval", options.security.reload_interval}}) {
+    if (time < absl::Milliseconds(1)) return Invalid("--", flag, " must be 1ms or more, or inf");
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend backend,
                                                       const ServerOptions& options) {
-  auto server = std::make_unique<GrpcServer>(std::move(backend), options);
-  QUANTD_RETURN_IF_ERROR(server->Listen());
+  QUANTD_RETURN_IF_ERROR(Check(options));
+  auto server = std::make_unique<GrpcServer>(options);
+  QUANTD_RETURN_IF_ERROR(server->Start(std::move(backend)));
   return server;
 }
 

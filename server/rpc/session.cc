@@ -2,97 +2,68 @@
 
 #include "common/status.h"
 #include "proto/chunk_codec.h"
-#include "server/rpc/outbox.h"
 
 namespace quantd::server {
-namespace {
 
-class Session {
- public:
-  Session(const Method& method, Stream& stream, Engine& engine, Metrics& metrics)
-      : method_(method), stream_(stream), engine_(engine), metrics_(metrics) {}
-
-  absl::Status Run() {
-    while (!stream_.broken()) {
-      if (auto message = stream_.TakeMessage()) QUANTD_RETURN_IF_ERROR(Receive(*message));
-      if (pipeline_ != nullptr) QUANTD_RETURN_IF_ERROR(Advance());
-      if (!stream_.writing() &&
-          outbox_.Ready(pipeline_ == nullptr || pipeline_->inbox().complete())) {
-        stream_.Write(outbox_.TakeMessage());
-      }
-      // Reading only on demand is the back-pressure. It also lets the next operation wait in
-      // gRPC's buffers until this one's reply is on its way.
-      if (pipeline_ != nullptr ? pipeline_->wants_input() : outbox_.empty()) {
-        if (stream_.input_ended()) {
-          return pipeline_ != nullptr ? pipeline_->inbox().CheckComplete() : absl::OkStatus();
-        }
-        stream_.RequestRead();
-      }
-      stream_.Wait();
+absl::Status Session::Receive(grpc::ByteBuffer& message) {
+  QUANTD_ASSIGN_OR_RETURN(wire::Frame frame, wire::Decode(message));
+  QUANTD_ASSIGN_OR_RETURN(const std::optional<Request> request, wire::Parse(rpc_, frame.envelope));
+  if (request.has_value()) QUANTD_RETURN_IF_ERROR(Start(*request));
+  for (wire::Chunk& chunk : frame.chunks) {
+    if (execution_ != nullptr) {
+      QUANTD_RETURN_IF_ERROR(
+          execution_->inbox().Add(chunk.part, chunk.offset, std::move(chunk.data)));
+    } else if (stray_ == Stray::kTooEarly) {
+      return Invalid("header is not set, but the first message must have one");
+    } else if (stray_ == Stray::kTooLate && !chunk.data.empty()) {
+      return Invalid("too many bytes: a chunk at offset ", chunk.offset,
+                     " came after its operation had all its input");
     }
-    return absl::CancelledError("the call was cancelled");
   }
+  return absl::OkStatus();
+}
 
- private:
-  absl::Status Receive(grpc::ByteBuffer& message) {
-    QUANTD_ASSIGN_OR_RETURN(wire::Frame frame, wire::Decode(message));
-    QUANTD_ASSIGN_OR_RETURN(const auto operation, method_.parse(frame.envelope));
-    if (operation.has_value()) {
-      if (pipeline_ != nullptr) {
-        return Annotate(pipeline_->inbox().CheckComplete(), "a new header came");
-      }
-      QUANTD_ASSIGN_OR_RETURN(pipeline_, engine_.Start(*operation, stream_.waker()));
-      announced_ = false;
-      started_any_ = true;
-    }
-    for (wire::Chunk& chunk : frame.chunks) {
-      if (pipeline_ != nullptr) {
-        QUANTD_RETURN_IF_ERROR(
-            pipeline_->inbox().Add(chunk.part, chunk.offset, std::move(chunk.data)));
-      } else if (!started_any_) {
-        return Invalid("header is not set, but the first message must have one");
-      } else if (!chunk.data.empty()) {
-        return Invalid("too many bytes: a chunk at offset ", chunk.offset,
-                       " came after its operation had all its input");
-      }
-    }
-    return absl::OkStatus();
+absl::Status Session::Start(const Request& request) {
+  if (execution_ != nullptr) return Annotate(Close(), "a new header came");
+  Caller caller = caller_;
+  if (request.timeout != absl::InfiniteDuration()) {
+    caller.deadline = std::min(caller.deadline, After(Clock::now(), request.timeout));
   }
+  deadline_ = caller.deadline;
+  running_ = wire::RpcFor(request);
+  announced_ = false;
+  QUANTD_ASSIGN_OR_RETURN(execution_, engine_.Start(request, std::move(caller), kept_));
+  stray_ = execution_ != nullptr ? Stray::kTooLate : Stray::kIgnored;
+  if (execution_ == nullptr) outbox_.AddWeightsMissing();
+  return absl::OkStatus();
+}
 
-  absl::Status Advance() {
-    std::vector<Output> outputs;
-    QUANTD_RETURN_IF_ERROR(pipeline_->Advance(outputs));
-    if (!announced_ && pipeline_->admitted()) {
-      announced_ = true;
-      outbox_.AddHeader(*pipeline_);
-    }
-    for (Output& output : outputs) outbox_.Add(std::move(output));
-    if (pipeline_->done()) {
-      outbox_.AddSummary(*pipeline_);
-      metrics_.OperationDone(method_.name, *pipeline_);
-      pipeline_ = nullptr;
-    }
-    return absl::OkStatus();
-  }
+absl::Status Session::Advance() {
+  if (execution_ == nullptr) return absl::OkStatus();
+  std::vector<Output> outputs;
+  QUANTD_ASSIGN_OR_RETURN(const Execution::State state, execution_->Advance(outputs));
+  needs_input_ = state == Execution::State::kNeedsInput;
+  if (state == Execution::State::kQueued) return absl::OkStatus();
+  Report& report = execution_->report();
+  if (!std::exchange(announced_, true)) outbox_.AddHeader(report);
+  for (Output& output : outputs) outbox_.Add(std::move(output));
+  if (state != Execution::State::kDone) return absl::OkStatus();
+  report.seconds = SecondsSince(report.start);
+  outbox_.AddSummary(report);
+  finished_ = {running_, std::move(report)};
+  execution_ = nullptr;
+  // Only a matmul's stream goes on to use what it has put.
+  if (rpc_ == wire::Rpc::kPutWeights) kept_ = nullptr;
+  return absl::OkStatus();
+}
 
-  const Method& method_;
-  Stream& stream_;
-  Engine& engine_;
-  Metrics& metrics_;
-  std::unique_ptr<Pipeline> pipeline_;
-  Outbox outbox_;
-  bool announced_ = false;
-  bool started_any_ = false;
-};
+absl::Status Session::Close() {
+  return execution_ != nullptr ? execution_->inbox().CheckComplete() : absl::OkStatus();
+}
 
-}  // namespace
-
-absl::Status ServeCall(const Method& method, Stream& stream, Engine& engine, Metrics& metrics) {
-  try {
-    return Session(method, stream, engine, metrics).Run();
-  } catch (const std::bad_alloc&) {
-    return absl::ResourceExhaustedError("the server is out of host memory");
-  }
+std::optional<grpc::ByteBuffer> Session::TakeReply() {
+  if (!outbox_.Ready(execution_ == nullptr || execution_->inbox().complete())) return std::nullopt;
+  return outbox_.TakeMessage();
 }
 
 }  // namespace quantd::server

@@ -1,7 +1,12 @@
 #include "server/rpc/stream.h"
 
+#include <absl/time/clock.h>
+
 #include <chrono>
 #include <string>
+
+#include "common/status.h"
+#include "proto/transport.h"
 
 namespace quantd::server {
 
@@ -43,23 +48,31 @@ std::optional<grpc::ByteBuffer> Stream::TakeMessage() {
 
 void Stream::Write(const grpc::ByteBuffer& message) {
   writing_ = true;
+  outgoing_bytes_ = static_cast<int64_t>(message.Length());
   raw_.Write(message, Tag(Event::kWritten));
 }
 
-void Stream::Wait() {
+Clock::time_point Stream::deadline() const {
+  return After(Clock::now(), absl::FromChrono(context_.deadline()) - absl::Now());
+}
+
+void Stream::Wait(Clock::time_point until) {
   void* tag = nullptr;
   bool ok = false;
-  queue_.Next(&tag, &ok);
+  const gpr_timespec limit = wire::TimeIn(absl::FromChrono(until - Clock::now()));
+  if (queue_.AsyncNext(&tag, &ok, limit) != grpc::CompletionQueue::GOT_EVENT) return;
   switch (static_cast<Event>(reinterpret_cast<uintptr_t>(tag))) {
     case Event::kRead:
       reading_ = false;
       has_message_ = ok;
       input_ended_ = !ok;
+      progress_ += static_cast<int64_t>(incoming_.Length());
       break;
     case Event::kWritten:
     case Event::kFinished:
       writing_ = false;
       broken_ |= !ok;
+      progress_ += outgoing_bytes_;
       break;
     case Event::kWoken:
       // An exchange, so that this thread sees all that came before a wake that found the flag set.
@@ -75,8 +88,8 @@ void Stream::Wait() {
 absl::StatusCode Stream::Finish(const absl::Status& status) {
   while (writing_) Wait();
   writing_ = true;
-  raw_.Finish({static_cast<grpc::StatusCode>(status.code()), std::string(status.message())},
-              Tag(Event::kFinished));
+  if (IsPermanent(status)) context_.AddTrailingMetadata(wire::kPushbackHeader, "-1");
+  raw_.Finish(wire::ToGrpc(status), Tag(Event::kFinished));
   while (writing_ || reading_ || !ended_) Wait();
   if (!context_.IsCancelled()) return status.code();
   // The client's timer and this one are rounded apart, and the client's often fires first.

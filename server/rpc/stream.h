@@ -11,7 +11,7 @@
 #include <memory>
 #include <optional>
 
-#include "server/backend/waker.h"
+#include "server/engine/execution.h"
 
 namespace quantd::server {
 
@@ -48,8 +48,12 @@ class Stream {
   // Whether the client has cancelled, gone away or run out of time.
   bool broken() const { return broken_; }
 
-  // Blocks until any of the above may have changed.
-  void Wait();
+  Clock::time_point deadline() const;
+  // The bytes of all the messages that have been read, or written to the end.
+  int64_t progress() const { return progress_; }
+
+  // Blocks until any of the above may have changed, or until the time given.
+  void Wait(Clock::time_point until = Clock::time_point::max());
 
   // Sends the status and waits for the call's end. Returns the code that the client saw.
   absl::StatusCode Finish(const absl::Status& status);
@@ -66,6 +70,8 @@ class Stream {
   std::shared_ptr<Waker> waker_;
 
   grpc::ByteBuffer incoming_;
+  int64_t progress_ = 0;
+  int64_t outgoing_bytes_ = 0;
   bool reading_ = false;
   bool has_message_ = false;
   bool input_ended_ = false;

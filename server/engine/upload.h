@@ -1,0 +1,33 @@
+#pragma once
+
+#include <openssl/evp.h>
+
+#include <memory>
+
+#include "server/engine/pipeline.h"
+#include "server/engine/weights.h"
+
+namespace quantd::server {
+
+// A PutWeights. The handle is the hash of what the device holds in the end, read back, so it is the
+// same for weights quantized on arrival, and a client that rewrites shared memory cannot fool it.
+class Upload : public Pipeline {
+ public:
+  // `plan` must fill `weights`, which `resources` has too. When that is done, `published` gets the
+  // resident copy.
+  Upload(Plan plan, Report report, Caller caller, const std::shared_ptr<const Weights>& weights,
+         Resources resources, WeightStore& store, std::shared_ptr<const Weights>& published);
+
+  absl::StatusOr<State> Advance(std::vector<Output>& outputs) override;
+
+ private:
+  void Hash(std::span<const uint8_t> bytes);
+
+  std::shared_ptr<const Weights> weights_;
+  WeightStore& store_;
+  std::shared_ptr<const Weights>& published_;
+  std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> hash_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
+  bool hash_ok_ = false;
+};
+
+}  // namespace quantd::server

@@ -1,0 +1,99 @@
+// Weights that stay on a device between operations.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "common/request.h"
+#include "server/backend/device.h"
+
+namespace quantd::server {
+
+// Where each piece lies in the weights' one allocation.
+struct WeightsLayout {
+  struct Item {
+    Part part;
+    int64_t offset = 0;
+  };
+
+  // `stored` must be StoredParts(weights).
+  WeightsLayout(WeightsInfo weights, const std::vector<Part>& stored, const Driver& driver);
+
+  WeightsInfo info;
+  std::vector<Item> items;
+  std::vector<uint8_t> tables;
+  int64_t tables_offset = 0;
+  int64_t packed_offset = 0;
+  int64_t packed_bytes = 0;
+  int64_t bytes = 0;
+};
+
+// Whoever holds a pointer to these keeps their memory, whatever becomes of their handle.
+struct Weights {
+  Weights(WeightsLayout the_layout, size_t device_number, Budget& budget)
+      : layout(std::move(the_layout)), device(device_number), claim(budget) {}
+
+  WeightsLayout layout;
+  size_t device;
+  Budget::Claim claim;
+  std::shared_ptr<uint8_t> memory;
+};
+
+// The weights of all devices, by handle. When a device runs short, those that no operation is using
+// go, least recently used first. Thread-safe.
+class WeightStore {
+ public:
+  struct Stats {
+    int64_t resident = 0;
+    int64_t hits = 0;
+    int64_t misses = 0;
+    int64_t evictions = 0;
+  };
+
+  // `limit` is for each device; 0 takes three quarters of its memory.
+  WeightStore(const std::vector<std::unique_ptr<Device>>& devices, int64_t limit);
+
+  const Budget& budget(size_t device) const { return budgets_[device]; }
+  Stats stats() const;
+
+  // Memory for weights that are about to arrive.
+  absl::StatusOr<std::shared_ptr<Weights>> Reserve(size_t device, WeightsLayout layout);
+  // Device::Allocate, at the cost of idle weights if need be.
+  absl::StatusOr<std::shared_ptr<uint8_t>> Allocate(size_t device, int64_t bytes);
+
+  // Returns the copy that the handle now names, which may be an earlier one.
+  std::shared_ptr<const Weights> Publish(const std::string& handle,
+                                         std::shared_ptr<const Weights> weights);
+  // Null if there are none on a device that is in service.
+  std::shared_ptr<const Weights> Find(const std::string& handle);
+  bool Drop(const std::string& handle);
+
+ private:
+  struct Entry {
+    std::string handle;
+    std::shared_ptr<const Weights> weights;
+  };
+
+  std::shared_ptr<const Weights> Touch(const std::string& handle);
+  // Frees at least `bytes`, or else nothing.
+  bool Evict(size_t device, int64_t bytes);
+
+  const std::vector<std::unique_ptr<Device>>& devices_;
+  std::deque<Budget> budgets_;
+
+  mutable std::mutex mutex_;
+  // The least recently used first.
+  std::list<Entry> order_;
+  std::map<std::string, std::list<Entry>::iterator> index_;
+  Stats stats_;
+};
+
+}  // namespace quantd::server

@@ -1,0 +1,93 @@
+#include "server/rpc/share_socket.h"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "common/files.h"
+#include "common/status.h"
+#include "quantd/v1/quantizer.pb.h"
+
+namespace quantd::server {
+namespace {
+
+constexpr size_t kMostRegions = 512;
+// For a new connection to send its request.
+constexpr std::chrono::seconds kPatience(5);
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ShareSocket>> ShareSocket::Listen(const std::string& path,
+                                                                 Regions& regions, Tokens& tokens) {
+  std::unique_ptr<ShareSocket> socket(new ShareSocket(path, regions, tokens));
+  QUANTD_ASSIGN_OR_RETURN(socket->listener_, ListenLocal(path));
+  socket->stop_ = Descriptor(eventfd(0, EFD_CLOEXEC));
+  if (!socket->stop_.valid()) return FileError("serve", path);
+  socket->thread_ = std::thread(&ShareSocket::Serve, socket.get());
+  return socket;
+}
+
+ShareSocket::~ShareSocket() {
+  if (listener_.valid()) unlink(path_.c_str());
+  if (!thread_.joinable()) return;
+  eventfd_write(stop_.get(), 1);
+  thread_.join();
+  for (const Owner& owner : owners_) regions_.Release(owner.region);
+}
+
+void ShareSocket::Serve() {
+  while (true) {
+    std::vector<pollfd> watched = {{stop_.get(), POLLIN, 0}, {listener_.get(), POLLIN, 0}};
+    for (const Owner& owner : owners_) watched.push_back({owner.socket.get(), POLLIN, 0});
+    poll(watched.data(), watched.size(), 1000);
+    if (watched[0].revents != 0) return;
+    auto event = watched.begin() + 2;
+    for (auto owner = owners_.begin(); owner != owners_.end(); ++event) {
+      const bool late = owner->region.empty() && Clock::now() - owner->since > kPatience;
+      if (event->revents != 0 ? Answer(*owner) : !late) {
+        ++owner;
+      } else {
+        regions_.Release(owner->region);
+        owner = owners_.erase(owner);
+      }
+    }
+    if (watched[1].revents != 0) Accept();
+  }
+}
+
+void ShareSocket::Accept() {
+  Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (!socket.valid()) {
+    // Out of descriptors, most likely, and poll would return at once.
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  } else if (owners_.size() < 2 * kMostRegions) {
+    owners_.push_back({std::move(socket)});
+  }
+}
+
+bool ShareSocket::Answer(Owner& owner) {
+  const absl::StatusOr<Packet> packet = ReceivePacket(owner.socket);
+  if (!packet.ok() || !owner.region.empty()) return false;
+  const absl::StatusOr<std::string> region = Register(*packet);
+  owner.region = region.value_or("");
+  v1::ShareResponse reply;
+  reply.set_code(region.status().raw_code());
+  reply.set_message(std::string(region.status().message()));
+  reply.set_region(owner.region);
+  return SendPacket(owner.socket, reply.SerializeAsString()).ok() && region.ok();
+}
+
+absl::StatusOr<std::string> ShareSocket::Register(const Packet& packet) {
+  v1::ShareRequest request;
+  if (!request.ParseFromString(packet.bytes)) return Invalid("the message is not a ShareRequest");
+  QUANTD_RETURN_IF_ERROR(tokens_.Check(request.token()));
+  if (!packet.descriptor.valid()) return Invalid("no descriptor came with the request");
+  if (owners_.size() > kMostRegions) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the server has ", kMostRegions, " regions, which is its limit"));
+  }
+  return regions_.Register(packet.descriptor.get());
+}
+
+}  // namespace quantd::server
