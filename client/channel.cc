@@ -1,109 +1,84 @@
 #include "client/channel.h"
 
-#include <absl/strings/ascii.h>
-#include <absl/strings/match.h>
-#include <absl/strings/numbers.h>
-#include <absl/strings/str_join.h>
-#include <absl/strings/str_split.h>
 #include <grpcpp/create_channel.h>
-#include <netdb.h>
 
-#include <array>
-#include <vector>
+#include <algorithm>
 
 #include "common/status.h"
+#include "proto/tls.h"
 #include "proto/transport.h"
 
 namespace quantd::client {
 namespace {
 
-bool IsGrpcTarget(absl::string_view address) {
-  for (const char* prefix : {"dns:", "ipv4:", "ipv6:", "unix:", "unix-abstract:", "xds:"}) {
-    if (absl::StartsWith(address, prefix)) return true;
-  }
-  return false;
-}
+constexpr absl::Duration kReloadInterval = absl::Seconds(1);
 
-struct HostPort {
-  std::string host;
-  uint32_t port = 0;
-};
-
-absl::StatusOr<HostPort> SplitAddress(absl::string_view address) {
-  const size_t colon = address.rfind(':');
-  HostPort result;
-  if (colon == absl::string_view::npos || colon == 0 || absl::StrContains(address, '/') ||
-      !absl::SimpleAtoi(address.substr(colon + 1), &result.port) || result.port == 0 ||
-      result.port > 65535) {
-    return Invalid("the server address '", address, "' is not HOST:PORT");
-  }
-  result.host =
-      std::string(absl::StripSuffix(absl::StripPrefix(address.substr(0, colon), "["), "]"));
-  return result;
-}
-
-// The numeric form of a host in one address family, if it has one.
-std::optional<std::string> Resolve(const HostPort& address, int family) {
-  addrinfo hints{};
-  hints.ai_family = family;
-  hints.ai_flags = AI_V4MAPPED;
-  addrinfo* found = nullptr;
-  if (getaddrinfo(address.host.c_str(), nullptr, &hints, &found) != 0) return std::nullopt;
-  std::array<char, NI_MAXHOST> host{};
-  const int error = getnameinfo(found->ai_addr, found->ai_addrlen, host.data(), host.size(),
-                                nullptr, 0, NI_NUMERICHOST);
-  freeaddrinfo(found);
-  if (error != 0) return std::nullopt;
-  return family == AF_INET ? absl::StrCat(host.data(), ":", address.port)
-                           : absl::StrCat("[", host.data(), "]:", address.port);
-}
-
-// gRPC takes a list only of numeric addresses, all of one family.
-absl::StatusOr<std::string> TargetFor(absl::string_view address) {
-  address = absl::StripAsciiWhitespace(address);
-  if (IsGrpcTarget(address)) return std::string(address);
-  std::vector<HostPort> servers;
-  for (const absl::string_view one : absl::StrSplit(address, ',')) {
-    QUANTD_ASSIGN_OR_RETURN(servers.emplace_back(), SplitAddress(absl::StripAsciiWhitespace(one)));
-  }
-  if (servers.size() == 1) return absl::StrCat("dns:///", address);
-  std::string unknown;
-  for (const int family : {AF_INET, AF_INET6}) {
-    std::vector<std::string> numeric;
-    for (const HostPort& server : servers) {
-      if (const auto resolved = Resolve(server, family)) {
-        numeric.push_back(*resolved);
-      } else {
-        unknown = server.host;
-      }
-    }
-    if (numeric.size() == servers.size()) {
-      return absl::StrCat(family == AF_INET ? "ipv4:" : "ipv6:", absl::StrJoin(numeric, ","));
-    }
-  }
-  return absl::UnavailableError(absl::StrCat("cannot resolve the host '", unknown, "'"));
+std::string ServerName(const Target& target, const ClientOptions& options) {
+  if (!options.tls) return "";
+  return options.tls->server_name.empty() ? target.host : options.tls->server_name;
 }
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const std::string& address) {
-  QUANTD_ASSIGN_OR_RETURN(const std::string target, TargetFor(address));
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsFor(
+    const ClientOptions& options) {
+  if (!options.tls) return grpc::InsecureChannelCredentials();
+  const TlsFiles files{options.tls->cert_file, options.tls->key_file, options.tls->ca_file};
+  QUANTD_RETURN_IF_ERROR(CheckTlsFiles(files));
+  if (files.cert.empty() && files.ca.empty()) return grpc::SslCredentials({});
+  grpc::experimental::TlsChannelCredentialsOptions tls;
+  tls.set_certificate_provider(wire::Watch(files, kReloadInterval));
+  if (!files.ca.empty()) tls.watch_root_certs();
+  if (!files.cert.empty()) tls.watch_identity_key_cert_pairs();
+  return grpc::experimental::TlsCredentials(tls);
+}
+
+Channels::Channels(const Target& target, const ClientOptions& options,
+                   std::shared_ptr<grpc::ChannelCredentials> credentials)
+    : uri_(target.uri),
+      server_name_(ServerName(target, options)),
+      credentials_(std::move(credentials)),
+      slots_(options.connections) {}
+
+Channels::Lease Channels::Take() {
+  const std::scoped_lock lock(mutex_);
+  Slot& slot = *std::ranges::min_element(slots_, {}, &Slot::busy);
+  if (slot.healthy == nullptr) slot.healthy = Open(true);
+  // A server that is about to stop still serves, and is better than none: it may be a sidecar, or
+  // the one pod behind a connection to a Service.
+  const bool none = slot.healthy->GetState(false) == GRPC_CHANNEL_TRANSIENT_FAILURE;
+  if (none && slot.any == nullptr) slot.any = Open(false);
+  ++slot.busy;
+  return {none ? &slot.any : &slot.healthy, [this, &slot](const void* /*channel*/) {
+            const std::scoped_lock returning(mutex_);
+            --slot.busy;
+          }};
+}
+
+std::shared_ptr<grpc::Channel> Channels::Open(bool check_health) const {
   grpc::ChannelArguments arguments;
-  arguments.SetLoadBalancingPolicyName("round_robin");
-  // Each client gets connections of its own, since one carries only about 2 GB/s.
+  arguments.SetServiceConfigJSON(absl::StrCat(
+      R"({"loadBalancingConfig": [{"round_robin": {}}])",
+      check_health ? R"(, "healthCheckConfig": {"serviceName": "quantd.v1.Quantizer"}})" : "}"));
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // gRPC can only retry what it has buffered. We can ask the source again.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
   for (const auto& [name, value] : wire::kTransportArguments) arguments.SetInt(name, value);
-  return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+  if (!server_name_.empty()) arguments.SetSslTargetNameOverride(server_name_);
+  return grpc::CreateCustomChannel(uri_, credentials_, arguments);
 }
 
-CallContext::CallContext(const CallOptions& options) : on_stop_(options.stop, Cancel{&context_}) {
-  if (options.deadline != absl::InfiniteFuture()) {
-    context_.set_deadline(absl::ToChronoTime(options.deadline));
-  }
-}
-
-absl::Status FromGrpc(const grpc::Status& status) {
-  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+absl::Status FromGrpc(const grpc::Status& status, const grpc::ClientContext& context) {
+  const absl::Status result(static_cast<absl::StatusCode>(status.error_code()),
+                            status.error_message());
+  if (result.ok()) return result;
+  const auto& trailers = context.GetServerTrailingMetadata();
+  const auto pushback = trailers.find(wire::kPushbackHeader);
+  return pushback != trailers.end() && pushback->second == "-1" ? Permanent(result) : result;
 }
 
 }  // namespace quantd::client

@@ -1,36 +1,14 @@
 #include "quantd/client.h"
 
-#include "client/channel.h"
-#include "client/transfer.h"
+#include "client/stripes.h"
+#include "client/vector_sink.h"
 #include "common/status.h"
 #include "quantd/v1/quantizer.grpc.pb.h"
 
 namespace quantd {
 namespace {
 
-// Collects output in vectors, which are filled as they grow and so never cleared first.
-class VectorSink : public Sink {
- public:
-  absl::Status Open(const Part& part) override {
-    try {
-      parts[part.name].reserve(part.bytes());
-    } catch (const std::bad_alloc&) {
-      return absl::ResourceExhaustedError(absl::StrCat(
-          "no memory for the ", part.bytes(), " bytes of part '", part.name, "'; use Client::Run"));
-    }
-    last = part.tensor;
-    return absl::OkStatus();
-  }
-
-  absl::Status Write(const Part& part, int64_t /*offset*/, ByteView bytes) override {
-    std::vector<uint8_t>& data = parts.at(part.name);
-    data.insert(data.end(), bytes.begin(), bytes.end());
-    return absl::OkStatus();
-  }
-
-  std::map<std::string, std::vector<uint8_t>> parts;
-  TensorInfo last;
-};
+using client::VectorSink;
 
 absl::StatusOr<Tensor> RunForTensor(const Client& client, const Operation& operation,
                                     std::map<std::string, ByteView> inputs,
@@ -43,16 +21,6 @@ absl::StatusOr<Tensor> RunForTensor(const Client& client, const Operation& opera
 
 }  // namespace
 
-struct Client::Connection {
-  std::string address;
-  std::shared_ptr<grpc::Channel> channel;
-
-  // gRPC does not always say whom it could not reach.
-  absl::Status Explain(const absl::Status& status) const {
-    return absl::IsUnavailable(status) ? Annotate(status, "server " + address) : status;
-  }
-};
-
 absl::StatusOr<Scheme> ParseScheme(absl::string_view spec) {
   return Checked([&] { return format::ParseSpec({spec.data(), spec.size()}); });
 }
@@ -64,21 +32,23 @@ absl::StatusOr<Signature> Describe(const Operation& operation) {
 QuantizedTensor::operator QuantizedView() const { return {info, {parts.begin(), parts.end()}}; }
 
 absl::StatusOr<Client> Client::Create(const ClientOptions& options) {
-  QUANTD_ASSIGN_OR_RETURN(auto channel, client::OpenChannel(options.address));
-  return Client(std::make_shared<Connection>(Connection{options.address, std::move(channel)}));
+  QUANTD_ASSIGN_OR_RETURN(auto connection, client::Connection::Create(options));
+  return Client(std::move(connection));
 }
 
 absl::StatusOr<ServerInfo> Client::GetInfo(const CallOptions& call) const {
-  client::CallContext context(call);
   v1::GetInfoResponse reply;
-  QUANTD_RETURN_IF_ERROR(connection_->Explain(client::FromGrpc(
-      v1::Quantizer::NewStub(connection_->channel)->GetInfo(context.get(), {}, &reply))));
+  QUANTD_RETURN_IF_ERROR(connection_->Unary(call, [&](const auto& channel, auto& context) {
+    return v1::Quantizer::NewStub(channel)->GetInfo(&context, {}, &reply);
+  }));
 
   ServerInfo info{reply.version(), {}, {reply.schemes().begin(), reply.schemes().end()}, {}};
   for (const v1::DeviceInfo& device : reply.devices()) {
-    info.devices.push_back({device.id(), device.description(),
-                            static_cast<int64_t>(device.memory_limit_bytes()),
-                            static_cast<int64_t>(device.memory_used_bytes())});
+    info.devices.push_back(
+        {device.id(), device.description(), static_cast<int64_t>(device.memory_limit_bytes()),
+         static_cast<int64_t>(device.memory_used_bytes()),
+         static_cast<int64_t>(device.weights_limit_bytes()),
+         static_cast<int64_t>(device.weights_used_bytes()), !device.out_of_service()});
   }
   const auto* reflection = v1::Limits::GetReflection();
   for (int i = 0; i < v1::Limits::GetDescriptor()->field_count(); ++i) {
@@ -121,11 +91,16 @@ absl::StatusOr<Tensor> Client::Matmul(const QuantizedView& weights, const Tensor
 absl::StatusOr<Summary> Client::Run(const Operation& operation, Source& source, Sink& sink,
                                     const CallOptions& call) const {
   QUANTD_ASSIGN_OR_RETURN(const Signature signature, Describe(operation));
-  for (const Part& part : signature.inputs) QUANTD_RETURN_IF_ERROR(source.Open(part));
-  for (const Part& part : signature.outputs) QUANTD_RETURN_IF_ERROR(sink.Open(part));
-  auto summary = client::Transfer(connection_->channel, operation, signature, source, sink, call);
-  if (!summary.ok()) return connection_->Explain(summary.status());
-  return summary;
+  client::Payload payload(signature, source, sink, call);
+  QUANTD_RETURN_IF_ERROR(payload.Open());
+  return client::RunInStripes(*connection_, operation, payload, call);
 }
+
+absl::StatusOr<SharedBuffer> Client::AllocateShared(int64_t bytes, const CallOptions& call) const {
+  QUANTD_ASSIGN_OR_RETURN(auto region, connection_->Share(bytes, call));
+  return SharedBuffer(std::move(region));
+}
+
+MutableByteView SharedBuffer::bytes() const { return region_->bytes(); }
 
 }  // namespace quantd

@@ -33,6 +33,10 @@ absl::Status MemorySource::Read(const Part& part, int64_t offset, MutableByteVie
 
 absl::Status MemorySink::Open(const Part& part) { return CheckBuffer(parts_, part); }
 
+uint8_t* MemorySink::Receive(const Part& part, int64_t offset, int64_t /*bytes*/) {
+  return parts_.at(part.name).data() + offset;
+}
+
 absl::Status MemorySink::Write(const Part& part, int64_t offset, ByteView bytes) {
   std::memcpy(parts_.at(part.name).data() + offset, bytes.data(), bytes.size());
   return absl::OkStatus();

@@ -1,266 +1,151 @@
 #include "client/transfer.h"
 
-#include <absl/synchronization/notification.h>
-#include <grpcpp/generic/generic_stub.h>
-
 #include <algorithm>
 
-#include "client/channel.h"
 #include "common/status.h"
-#include "proto/chunk_codec.h"
-#include "proto/convert.h"
 
 namespace quantd::client {
 namespace {
 
-// A part, and how much of it has gone or come.
-struct Cursor {
-  const Part* part;
-  int64_t bytes;
-  int64_t done = 0;
-};
+// To copy less than this is quicker than to wait for it to come back.
+constexpr int64_t kLeastLoan = 64 << 10;
 
-std::vector<Cursor> CursorsFor(const std::vector<Part>& parts, int64_t& total) {
+// For the parts that travel in chunks.
+std::vector<Cursor> CursorsFor(std::vector<Stretch>& stretches, const Request& request) {
   std::vector<Cursor> cursors;
-  for (const Part& part : parts) {
-    cursors.push_back({&part, part.bytes()});
-    total += cursors.back().bytes;
+  for (Stretch& stretch : stretches) {
+    if (std::ranges::count(request.shared, stretch.part->name, &SharedPart::part) > 0) continue;
+    cursors.push_back({&stretch});
   }
   return cursors;
 }
 
-// Cuts the input into messages, in the order in which the server can use it: first the parts that
-// every tile needs, then the others abreast.
-class Sender {
- public:
-  Sender(const Operation& operation, const Signature& signature, Source& source, Progress& progress)
-      : source_(source),
-        progress_(progress),
-        cursors_(CursorsFor(signature.inputs, progress.bytes_to_send)) {
-    writer_.AddFields(std::visit(
-        [](const auto& op) { return wire::RequestFor(op).SerializeAsString(); }, operation));
-  }
-  Sender(const Sender&) = delete;
-  Sender& operator=(const Sender&) = delete;
-
-  // gRPC may keep a slice for a moment after its call has ended.
-  ~Sender() {
-    writer_.Finish();
-    loan_ = nullptr;
-    repaid_->WaitForNotification();
-  }
-
-  bool finished() const {
-    return writer_.empty() && progress_.bytes_sent == progress_.bytes_to_send;
-  }
-
-  absl::StatusOr<grpc::ByteBuffer> NextMessage() {
-    while (writer_.payload_bytes() < wire::kMessagePayloadBytes &&
-           progress_.bytes_sent < progress_.bytes_to_send) {
-      Cursor& cursor = *std::min_element(
-          cursors_.begin(), cursors_.end(),
-          [](const Cursor& a, const Cursor& b) { return Position(a) < Position(b); });
-      // A small part's pieces are small too, or it would run far ahead of the large one.
-      const double share =
-          static_cast<double>(cursor.bytes) / static_cast<double>(progress_.bytes_to_send);
-      const auto most = static_cast<int64_t>(share * 4 * wire::kMessagePayloadBytes) + 4096;
-      const int64_t bytes = std::min(
-          {cursor.bytes - cursor.done, most, wire::kMessagePayloadBytes - writer_.payload_bytes()});
-      QUANTD_ASSIGN_OR_RETURN(grpc::Slice slice, Piece(cursor, bytes));
-      writer_.AddChunk(cursor.part->name, cursor.done, std::move(slice));
-      cursor.done += bytes;
-      progress_.bytes_sent += bytes;
-    }
-    return writer_.Finish();
-  }
-
- private:
-  static double Position(const Cursor& cursor) {
-    if (cursor.done == cursor.bytes) return INFINITY;
-    if (cursor.part->unit_bytes == 0) return -1;
-    return static_cast<double>(cursor.done) / static_cast<double>(cursor.part->unit_bytes);
-  }
-
-  absl::StatusOr<grpc::Slice> Piece(const Cursor& cursor, int64_t bytes) {
-    if (const uint8_t* lent = source_.Lend(*cursor.part, cursor.done, bytes)) {
-      return wire::Borrow({lent, static_cast<size_t>(bytes)}, loan_);
-    }
-    grpc::Slice slice(static_cast<size_t>(bytes));
-    // The slice is new, so nothing else reads it yet.
-    QUANTD_RETURN_IF_ERROR(source_.Read(*cursor.part, cursor.done,
-                                        {const_cast<uint8_t*>(slice.begin()), slice.size()}));
-    return slice;
-  }
-
-  Source& source_;
-  Progress& progress_;
-  std::vector<Cursor> cursors_;
-  wire::FrameWriter writer_;
-  std::shared_ptr<absl::Notification> repaid_ = std::make_shared<absl::Notification>();
-  // Shared by every slice over the caller's memory.
-  std::shared_ptr<const void> loan_{this, [repaid = repaid_](const void*) { repaid->Notify(); }};
-};
-
-// Checks the reply and passes its bytes on.
-class Receiver {
- public:
-  Receiver(const Signature& signature, Sink& sink, Progress& progress)
-      : sink_(sink),
-        progress_(progress),
-        cursors_(CursorsFor(signature.outputs, progress.bytes_to_receive)) {}
-
-  absl::Status Accept(grpc::ByteBuffer& message) {
-    const absl::StatusOr<wire::Frame> frame = wire::Decode(message);
-    if (!frame.ok() || !reply_.MergeFromString(frame->envelope)) {
-      return absl::DataLossError("the server sent a message that cannot be parsed");
-    }
-    for (const wire::Chunk& chunk : frame->chunks) {
-      const auto cursor = std::find_if(cursors_.begin(), cursors_.end(), [&](const Cursor& known) {
-        return known.part->name == chunk.part;
-      });
-      if (cursor == cursors_.end() || chunk.offset != static_cast<uint64_t>(cursor->done) ||
-          static_cast<int64_t>(chunk.data.size()) > cursor->bytes - cursor->done) {
-        return absl::DataLossError(absl::StrCat("the server sent an unexpected chunk of part '",
-                                                chunk.part, "' at offset ", chunk.offset));
-      }
-      for (const absl::string_view piece : chunk.data.Chunks()) {
-        QUANTD_RETURN_IF_ERROR(sink_.Write(*cursor->part, cursor->done, AsBytes(piece)));
-        cursor->done += std::ssize(piece);
-        progress_.bytes_received += std::ssize(piece);
-      }
-    }
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<Summary> Finish() const {
-    if (!reply_.has_summary()) return absl::DataLossError("the reply ended without a summary");
-    const v1::Summary& phases = reply_.summary();
-    Summary summary{reply_.header().device(),
-                    absl::Seconds(phases.queue_seconds()),
-                    absl::Seconds(phases.upload_seconds()),
-                    absl::Seconds(phases.kernel_seconds()),
-                    absl::Seconds(phases.download_seconds()),
-                    absl::Seconds(phases.total_seconds()),
-                    {}};
-    for (const Cursor& cursor : cursors_) {
-      if (cursor.done < cursor.bytes && !cursor.part->ragged) {
-        return absl::DataLossError(absl::StrCat("the server sent ", cursor.done, " of the ",
-                                                cursor.bytes, " bytes of '", cursor.part->name,
-                                                "'"));
-      }
-      summary.part_bytes[cursor.part->name] = cursor.done;
-    }
-    return summary;
-  }
-
- private:
-  Sink& sink_;
-  Progress& progress_;
-  std::vector<Cursor> cursors_;
-  v1::Response reply_;
-};
-
-std::string MethodOf(const Operation& operation) {
-  if (std::holds_alternative<QuantizeOp>(operation)) return "/quantd.v1.Quantizer/Quantize";
-  if (std::holds_alternative<DequantizeOp>(operation)) return "/quantd.v1.Quantizer/Dequantize";
-  return "/quantd.v1.Quantizer/QuantizedMatmul";
+double Position(const Cursor& cursor) {
+  if (cursor.done == cursor.stretch->bytes) return INFINITY;
+  const int64_t unit_bytes = cursor.stretch->part->unit_bytes;
+  return unit_bytes == 0 ? -1 : static_cast<double>(cursor.done) / static_cast<double>(unit_bytes);
 }
 
-// Keeps one read and one write outstanding, on the caller's thread.
-class Exchange {
- public:
-  Exchange(const std::shared_ptr<grpc::Channel>& channel, const std::string& method,
-           const CallOptions& options)
-      : context_(options),
-        stream_(grpc::GenericStub(channel).PrepareCall(context_.get(), method, &queue_)) {}
-  Exchange(const Exchange&) = delete;
-  Exchange& operator=(const Exchange&) = delete;
-
-  // Also ends the call after a failure, or an exception, of the caller's own.
-  ~Exchange() {
-    if (!finished_) {
-      context_.get()->TryCancel();
-      Finish().IgnoreError();
-    }
-    queue_.Shutdown();
-    void* tag = nullptr;
-    bool ok = false;
-    while (queue_.Next(&tag, &ok)) {
-    }
-  }
-
-  absl::Status Run(Sender& sender, Receiver& receiver, const std::function<void()>& report) {
-    writing_ = true;
-    stream_->StartCall(&writing_);
-    bool reading_started = false;
-    while (writing_ || reading_) {
-      bool ok = false;
-      const bool* side = Next(ok);
-      if (!ok) continue;
-      if (side == &reading_) {
-        grpc::ByteBuffer message;
-        message.Swap(&incoming_);
-        Read();
-        QUANTD_RETURN_IF_ERROR(receiver.Accept(message));
-      } else if (!sender.finished()) {
-        if (!std::exchange(reading_started, true)) Read();
-        QUANTD_ASSIGN_OR_RETURN(const grpc::ByteBuffer message, sender.NextMessage());
-        writing_ = true;
-        stream_->Write(
-            message,
-            sender.finished() ? grpc::WriteOptions().set_last_message() : grpc::WriteOptions(),
-            &writing_);
-      }
-      report();
-    }
-    return Finish();
-  }
-
- private:
-  void Read() {
-    reading_ = true;
-    stream_->Read(&incoming_, &reading_);
-  }
-
-  // An operation's tag is the flag that says that it is outstanding.
-  const bool* Next(bool& ok) {
-    void* tag = nullptr;
-    queue_.Next(&tag, &ok);
-    *static_cast<bool*>(tag) = false;
-    return static_cast<bool*>(tag);
-  }
-
-  absl::Status Finish() {
-    grpc::Status status;
-    bool finishing = true;
-    bool ok = false;
-    stream_->Finish(&status, &finishing);
-    while (finishing || writing_ || reading_) Next(ok);
-    finished_ = true;
-    return FromGrpc(status);
-  }
-
-  grpc::CompletionQueue queue_;
-  CallContext context_;
-  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
-  grpc::ByteBuffer incoming_;
-  bool reading_ = false;
-  bool writing_ = false;
-  bool finished_ = false;
-};
+// Moves the mark up to `done`, and returns how many bytes are new.
+int64_t Reach(Stretch& stretch, int64_t done) {
+  return done > stretch.reached ? done - std::exchange(stretch.reached, done) : 0;
+}
 
 }  // namespace
 
-absl::StatusOr<Summary> Transfer(const std::shared_ptr<grpc::Channel>& channel,
-                                 const Operation& operation, const Signature& signature,
-                                 Source& source, Sink& sink, const CallOptions& options) {
-  Progress progress;
-  Sender sender(operation, signature, source, progress);
-  Receiver receiver(signature, sink, progress);
-  QUANTD_RETURN_IF_ERROR(Exchange(channel, MethodOf(operation), options).Run(sender, receiver, [&] {
-    if (options.progress) options.progress(progress);
-  }));
-  return receiver.Finish();
+Sender::Sender(wire::Rpc rpc, Segment& segment, Payload& payload)
+    : payload_(payload), cursors_(CursorsFor(segment.inputs, segment.request)) {
+  for (const Cursor& cursor : cursors_) total_ += cursor.stretch->bytes;
+  left_ = total_;
+  writer_.AddFields(wire::Serialize(rpc, segment.request));
+}
+
+bool Sender::Repaid(absl::Duration patience) {
+  if (repaid_ == nullptr) return true;
+  writer_.Finish();
+  loan_ = nullptr;
+  return repaid_->WaitForNotificationWithTimeout(patience);
+}
+
+absl::StatusOr<grpc::ByteBuffer> Sender::NextMessage() {
+  while (writer_.payload_bytes() < wire::kMessagePayloadBytes && left_ > 0) {
+    Cursor& cursor = *std::ranges::min_element(cursors_, {}, Position);
+    Stretch& stretch = *cursor.stretch;
+    // A small part's pieces are small too, or it would run far ahead of the large one.
+    const double share = static_cast<double>(stretch.bytes) / static_cast<double>(total_);
+    const auto most = static_cast<int64_t>(share * 4 * wire::kMessagePayloadBytes) + 4096;
+    const int64_t bytes = std::min(
+        {stretch.bytes - cursor.done, most, wire::kMessagePayloadBytes - writer_.payload_bytes()});
+    QUANTD_ASSIGN_OR_RETURN(grpc::Slice slice, Piece(cursor, bytes));
+    writer_.AddChunk(stretch.part->name, cursor.done, std::move(slice));
+    cursor.done += bytes;
+    left_ -= bytes;
+    payload_.Count(Reach(stretch, cursor.done), 0);
+  }
+  return writer_.Finish();
+}
+
+absl::StatusOr<grpc::Slice> Sender::Piece(const Cursor& cursor, int64_t bytes) {
+  const auto size = static_cast<size_t>(bytes);
+  if (const uint8_t* lent = payload_.Lend(*cursor.stretch, cursor.done, bytes)) {
+    if (bytes < kLeastLoan) return grpc::Slice(lent, size);
+    if (loan_ == nullptr) {
+      repaid_ = std::make_shared<absl::Notification>();
+      loan_.reset(this, [repaid = repaid_](const void* /*sender*/) { repaid->Notify(); });
+    }
+    return wire::Borrow({lent, size}, loan_);
+  }
+  grpc::Slice slice(size);
+  // The slice is new, so nothing else reads it yet.
+  QUANTD_RETURN_IF_ERROR(
+      payload_.Read(*cursor.stretch, cursor.done, {const_cast<uint8_t*>(slice.begin()), size}));
+  return slice;
+}
+
+Receiver::Receiver(Segment& segment, Payload& payload)
+    : segment_(segment),
+      payload_(payload),
+      cursors_(CursorsFor(segment.outputs, segment.request)) {}
+
+absl::Status Receiver::Accept(grpc::ByteBuffer& message) {
+  const absl::StatusOr<wire::Frame> frame = wire::Decode(message);
+  if (!frame.ok() || !reply_.MergeFromString(frame->envelope)) {
+    return absl::DataLossError("the server sent a message that cannot be parsed");
+  }
+  for (const wire::Chunk& chunk : frame->chunks) QUANTD_RETURN_IF_ERROR(Accept(chunk));
+  return absl::OkStatus();
+}
+
+absl::Status Receiver::Accept(const wire::Chunk& chunk) {
+  const auto cursor = std::find_if(cursors_.begin(), cursors_.end(), [&](const Cursor& known) {
+    return known.stretch->part->name == chunk.part;
+  });
+  const auto bytes = static_cast<int64_t>(chunk.data.size());
+  if (cursor == cursors_.end() || chunk.offset != static_cast<uint64_t>(cursor->done) ||
+      bytes > cursor->stretch->bytes - cursor->done) {
+    return absl::DataLossError(absl::StrCat("the server sent an unexpected chunk of part ",
+                                            Quoted(chunk.part), " at offset ", chunk.offset));
+  }
+  Stretch& stretch = *cursor->stretch;
+  cursor->done += bytes;
+  if (cursor->done <= stretch.reached) return absl::OkStatus();
+  absl::Cord fresh = std::move(cursor->carry);
+  fresh.Append(chunk.data);
+  fresh.RemovePrefix(fresh.size() - (cursor->done - stretch.reached));
+  const size_t rest = fresh.size() % SizeOf(stretch.part->tensor.dtype);
+  cursor->carry = fresh.Subcord(fresh.size() - rest, rest);
+  fresh.RemoveSuffix(rest);
+  return fresh.empty() ? absl::OkStatus() : payload_.Deliver(stretch, fresh);
+}
+
+absl::StatusOr<Outcome> Receiver::Finish() {
+  if (reply_.weights_missing()) return Outcome{{}, "", true};
+  if (!reply_.has_summary()) return absl::DataLossError("the reply ended without a summary");
+  const v1::Summary& phases = reply_.summary();
+  Summary summary{reply_.header().device(),
+                  absl::Seconds(phases.queue_seconds()),
+                  absl::Seconds(phases.upload_seconds()),
+                  absl::Seconds(phases.kernel_seconds()),
+                  absl::Seconds(phases.download_seconds()),
+                  absl::Seconds(phases.total_seconds()),
+                  {},
+                  static_cast<int>(phases.batch_size())};
+  for (const Cursor& cursor : cursors_) {
+    const Part& part = *cursor.stretch->part;
+    if (cursor.done < cursor.stretch->bytes && !part.ragged) {
+      return absl::DataLossError(absl::StrCat("the server sent ", cursor.done, " of the ",
+                                              cursor.stretch->bytes, " bytes of '", part.name,
+                                              "'"));
+    }
+  }
+  // What is left of these lies in shared memory.
+  for (Stretch& input : segment_.inputs) payload_.Count(Reach(input, input.bytes), 0);
+  for (Stretch& output : segment_.outputs) {
+    if (!output.part->ragged) payload_.Count(0, Reach(output, output.bytes));
+    summary.part_bytes[output.part->name] = output.reached;
+  }
+  payload_.Report();
+  return Outcome{std::move(summary), phases.handle()};
 }
 
 }  // namespace quantd::client

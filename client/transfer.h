@@ -1,17 +1,75 @@
+// The two halves of one attempt at a segment.
 #pragma once
 
 #include <absl/status/statusor.h>
-#include <grpcpp/channel.h>
+#include <absl/synchronization/notification.h>
 
 #include <memory>
+#include <vector>
 
-#include "quantd/client.h"
+#include "client/payload.h"
+#include "proto/chunk_codec.h"
+#include "proto/convert.h"
 
 namespace quantd::client {
 
-// Runs one operation on a stream of its own. `signature` must be the operation's.
-absl::StatusOr<Summary> Transfer(const std::shared_ptr<grpc::Channel>& channel,
-                                 const Operation& operation, const Signature& signature,
-                                 Source& source, Sink& sink, const CallOptions& options);
+// A stretch, and how much of it has gone or come in this attempt.
+struct Cursor {
+  Stretch* stretch;
+  int64_t done = 0;
+  // The start of an element whose end is in the next chunk.
+  absl::Cord carry = {};
+};
+
+// Cuts the input into messages, in the order in which the server can use it: first the parts that
+// every tile needs, then the others abreast.
+class Sender {
+ public:
+  Sender(wire::Rpc rpc, Segment& segment, Payload& payload);
+  ~Sender() { Repaid(absl::InfiniteDuration()); }
+  Sender(const Sender&) = delete;
+  Sender& operator=(const Sender&) = delete;
+
+  bool finished() const { return writer_.empty() && left_ == 0; }
+  absl::StatusOr<grpc::ByteBuffer> NextMessage();
+  // After the last message: whether gRPC has let go of the caller's memory within that time.
+  bool Repaid(absl::Duration patience);
+
+ private:
+  absl::StatusOr<grpc::Slice> Piece(const Cursor& cursor, int64_t bytes);
+
+  Payload& payload_;
+  std::vector<Cursor> cursors_;
+  int64_t total_ = 0;
+  int64_t left_ = 0;
+  wire::FrameWriter writer_;
+  // Both are made for the first slice over the caller's memory. Every such slice shares the loan.
+  std::shared_ptr<absl::Notification> repaid_;
+  std::shared_ptr<const void> loan_;
+};
+
+struct Outcome {
+  Summary summary;
+  std::string handle = {};
+  bool weights_missing = false;
+};
+
+// Checks the reply and passes its bytes on.
+class Receiver {
+ public:
+  Receiver(Segment& segment, Payload& payload);
+
+  absl::Status Accept(grpc::ByteBuffer& message);
+  bool finished() const { return reply_.has_summary() || reply_.weights_missing(); }
+  absl::StatusOr<Outcome> Finish();
+
+ private:
+  absl::Status Accept(const wire::Chunk& chunk);
+
+  Segment& segment_;
+  Payload& payload_;
+  std::vector<Cursor> cursors_;
+  v1::Response reply_;
+};
 
 }  // namespace quantd::client

@@ -1,28 +1,43 @@
 find_package(CURL REQUIRED)
 
+# Tests are mostly glue, which is not worth the optimizer's time; the float64 reference is.
+add_compile_options(-Og)
+set_source_files_properties(support/tensors.cc PROPERTIES COMPILE_OPTIONS -O3)
+
+add_library(quantd_test_support support/servers.cc support/tensors.cc)
+target_link_libraries(quantd_test_support
+  PUBLIC quantd_files quantd_proto quantd_rpc GTest::gtest_main
+  PRIVATE CURL::libcurl)
+target_compile_definitions(quantd_test_support PRIVATE QUANTD_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+
+# These are what CI also runs under AddressSanitizer.
+set(service_tests
+  service/churn_test.cc service/limits_test.cc service/regions_test.cc service/server_test.cc
+  service/weights_test.cc)
+add_executable(quantd_service_tests EXCLUDE_FROM_ALL ${service_tests})
+target_link_libraries(quantd_service_tests PRIVATE quantd_test_support)
+
 add_executable(quantd_tests
+  ${service_tests}
   cli/quantctl_test.cc
   cli/quantd_test.cc
+  cli/replicas_test.cc
+  cli/security_test.cc
   conformance/codec_test.cc
   conformance/golden_test.cc
   conformance/int8_layer_test.cc
   conformance/large_test.cc
   conformance/matmul_test.cc
   conformance/protocol_test.cc
-  support/servers.cc
-  support/tensors.cc
+  conformance/resident_test.cc
+  conformance/shared_test.cc
   unit/chunk_codec_test.cc
   unit/client_test.cc
   unit/format_test.cc
-  unit/server_test.cc
-  unit/simd_test.cc)
+  unit/simd_test.cc
+  unit/stripes_test.cc)
 target_link_libraries(quantd_tests PRIVATE
-  quantd_cpu_kernels quantd_files quantd_proto quantd_rpc
-  CURL::libcurl GTest::gtest_main hwy::hwy nlohmann_json::nlohmann_json)
-target_compile_definitions(quantd_tests PRIVATE QUANTD_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
-# Tests are mostly glue, which is not worth the optimizer's time; the float64 reference is.
-target_compile_options(quantd_tests PRIVATE -O1)
-set_source_files_properties(support/tensors.cc PROPERTIES COMPILE_OPTIONS -O3)
+  quantd_cpu_kernels quantd_test_support hwy::hwy nlohmann_json::nlohmann_json)
 if(QUANTD_HAS_CUDA)
   target_sources(quantd_tests PRIVATE cuda/plans_test.cc)
   target_link_libraries(quantd_tests PRIVATE quantd_cuda_kernels)

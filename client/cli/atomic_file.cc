@@ -7,14 +7,10 @@
 #include <filesystem>
 #include <random>
 
+#include "common/files.h"
 #include "common/status.h"
 
 namespace quantd::cli {
-
-absl::Status FileError(absl::string_view verb, absl::string_view path) {
-  const int error = errno;
-  return absl::ErrnoToStatus(error, absl::StrCat("cannot ", verb, " '", path, "'"));
-}
 
 absl::StatusOr<std::unique_ptr<AtomicFile>> AtomicFile::Create(const std::string& path) {
   namespace fs = std::filesystem;

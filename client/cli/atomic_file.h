@@ -10,9 +10,6 @@
 
 namespace quantd::cli {
 
-// The failure that errno describes, as "cannot VERB 'PATH': reason".
-absl::Status FileError(absl::string_view verb, absl::string_view path);
-
 // A file that appears at its path whole, on Commit, or not at all. Until then it has no name where
 // the file system allows that, so not even a killed process leaves anything behind.
 class AtomicFile {

@@ -1,11 +1,11 @@
 #include <absl/strings/str_format.h>
 
 #include <algorithm>
-#include <future>
 #include <random>
 
 #include "client/cli/commands.h"
 #include "client/cli/report.h"
+#include "client/cli/timing.h"
 #include "common/status.h"
 
 namespace quantd::cli {
@@ -64,43 +64,53 @@ Tensor Sample(const Scheme& scheme) {
   return tensor;
 }
 
-using Latencies = std::vector<absl::Duration>;
+// `rate` words the calls that were made in a time.
+absl::StatusOr<Row> Measure(Row row, const Load& load, const std::function<absl::Status(int)>& call,
+                            const std::function<std::string(const Timing&)>& rate) {
+  QUANTD_ASSIGN_OR_RETURN(const Timing timing, Time(load, call));
+  row.insert(row.end(), {absl::StrCat(load.callers), rate(timing)});
+  for (const int percent : {50, 90, 99}) {
+    row.push_back(
+        absl::StrFormat("%.3f ms", absl::ToDoubleMilliseconds(timing.Percentile(percent))));
+  }
+  return row;
+}
 
-absl::StatusOr<Row> Measure(const Server& server, const Operation& operation,
-                            const std::map<std::string, ByteView>& sample, int callers,
-                            int repeat) {
-  const auto caller = [&]() -> absl::StatusOr<Latencies> {
-    Latencies latencies;
+absl::StatusOr<Row> MeasureBulk(const Server& server, const Operation& operation,
+                                const std::map<std::string, ByteView>& sample, const Load& load) {
+  const int64_t bytes = Bytes(Subject(operation).tensor);
+  const auto call = [&](int /*caller*/) {
     RepeatingSource source(sample);
     DiscardingSink sink;
-    for (int i = 0; i < repeat; ++i) {
-      const absl::Time start = absl::Now();
-      QUANTD_RETURN_IF_ERROR(server.client.Run(operation, source, sink, server.Call()).status());
-      latencies.push_back(absl::Now() - start);
+    return server.client.Run(operation, source, sink, server.Call()).status();
+  };
+  const bool quantize = std::holds_alternative<QuantizeOp>(operation);
+  return Measure(
+      {quantize ? "quantize" : "dequantize", FormatBytes(bytes)}, load, call,
+      [&](const Timing& timing) { return FormatRate(bytes * timing.calls(), timing.elapsed); });
+}
+
+absl::Status MeasureMatmuls(const Server& server, const BenchArgs& args, const Tensor& sample,
+                            QuantizedTensor quantized, std::vector<Row>& table) {
+  QUANTD_ASSIGN_OR_RETURN(const Weights weights,
+                          server.client.PutWeights(std::move(quantized), {}, server.Call()));
+  const auto rate = [](const Timing& timing) {
+    return absl::StrFormat("%.0f calls/s", timing.PerSecond());
+  };
+  for (const int64_t rows : args.rows) {
+    const TensorInfo info{DType::kF16, {rows, kCols}};
+    const ByteView data = ByteView(sample.data).first(Bytes(info));
+    const TensorView x{info, data};
+    const auto call = [&](int /*caller*/) {
+      return server.client.Matmul(weights, x, {}, server.Call()).status();
+    };
+    for (const int callers : args.concurrency) {
+      QUANTD_ASSIGN_OR_RETURN(table.emplace_back(),
+                              Measure({"matmul", absl::StrCat("M=", rows)},
+                                      {callers, 1, absl::Seconds(args.seconds)}, call, rate));
     }
-    return latencies;
-  };
-  const absl::Time start = absl::Now();
-  std::vector<std::future<absl::StatusOr<Latencies>>> running(callers);
-  for (auto& result : running) result = std::async(std::launch::async, caller);
-  Latencies all;
-  for (auto& result : running) {
-    QUANTD_ASSIGN_OR_RETURN(const Latencies latencies, result.get());
-    all.insert(all.end(), latencies.begin(), latencies.end());
   }
-  const absl::Duration elapsed = absl::Now() - start;
-  std::sort(all.begin(), all.end());
-  const auto percentile = [&](int64_t percent) {
-    const absl::Duration latency = all[format::CeilDiv(std::ssize(all) * percent, 100) - 1];
-    return absl::StrFormat("%.2f ms", absl::ToDoubleMilliseconds(latency));
-  };
-  const int64_t bytes = Bytes(Subject(operation).tensor);
-  return Row{std::holds_alternative<QuantizeOp>(operation) ? "quantize" : "dequantize",
-             FormatBytes(bytes),
-             absl::StrCat(callers),
-             FormatRate(bytes * std::ssize(all), elapsed),
-             percentile(50),
-             percentile(99)};
+  return server.client.DropWeights(weights, server.Call()).status();
 }
 
 }  // namespace
@@ -112,18 +122,22 @@ absl::Status Bench(const Server& server, const BenchArgs& args) {
   const std::map<std::string, ByteView> values = {{"values", sample.data}};
   const QuantizedView parts = quantized;
 
-  std::vector<Row> table = {{"operation", "size", "callers", "throughput", "p50", "p99"}};
+  std::vector<Row> table = {{"operation", "size", "callers", "throughput", "p50", "p90", "p99"}};
   for (const int64_t mib : args.sizes_mib) {
     const DType dtype = sample.info.dtype;
     const QuantizedInfo info{args.scheme, {dtype, {(mib << 20) / SizeOf(dtype) / kCols, kCols}}};
     for (const int callers : args.concurrency) {
-      QUANTD_ASSIGN_OR_RETURN(table.emplace_back(),
-                              Measure(server, QuantizeOp{info}, values, callers, args.repeat));
-      QUANTD_ASSIGN_OR_RETURN(table.emplace_back(), Measure(server, DequantizeOp{info}, parts.parts,
-                                                            callers, args.repeat));
+      QUANTD_ASSIGN_OR_RETURN(table.emplace_back(), MeasureBulk(server, QuantizeOp{info}, values,
+                                                                {callers, args.repeat}));
+      QUANTD_ASSIGN_OR_RETURN(
+          table.emplace_back(),
+          MeasureBulk(server, DequantizeOp{info}, parts.parts, {callers, args.repeat}));
     }
   }
-  PrintTable("lrrrrr", table);
+  if (args.seconds > 0 && Describe(MatmulOp{quantized.info, sample.info}).ok()) {
+    QUANTD_RETURN_IF_ERROR(MeasureMatmuls(server, args, sample, quantized, table));
+  }
+  PrintTable("lrrrrrr", table);
   return absl::OkStatus();
 }
 

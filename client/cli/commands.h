@@ -61,6 +61,8 @@ struct BenchArgs {
   std::vector<int64_t> sizes_mib = {1, 16, 256};
   std::vector<int> concurrency = {1, 4};
   int repeat = 5;
+  std::vector<int64_t> rows = {1, 16};
+  double seconds = 0.5;
 };
 absl::Status Bench(const Server& server, const BenchArgs& args);
 

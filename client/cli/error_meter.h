@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <vector>
 
 #include "quantd/client.h"
 
@@ -25,19 +24,20 @@ struct Error {
   }
 };
 
-// Compares a dequantized tensor with the original as it streams by, in order.
+// Compares a dequantized tensor with the original as it streams by.
 class ErrorMeter : public Sink {
  public:
   explicit ErrorMeter(TensorView original) : original_(std::move(original)) {}
 
   const Error& error() const { return error_; }
 
-  absl::Status Write(const Part& /*part*/, int64_t /*offset*/, ByteView bytes) override {
-    pending_.insert(pending_.end(), bytes.begin(), bytes.end());
+  absl::Status Write(const Part& /*part*/, int64_t offset, ByteView bytes) override {
+    const ByteView original = original_.data.subspan(offset, bytes.size());
     if (IsFloat(original_.info.dtype)) {
-      format::VisitFloat(original_.info.dtype, [this]<class T>(T /*tag*/) { Compare<T>(); });
+      format::VisitFloat(original_.info.dtype,
+                         [&]<class T>(T /*tag*/) { Compare<T>(bytes, original); });
     } else {
-      Compare<uint8_t>();
+      Compare<uint8_t>(bytes, original);
     }
     return absl::OkStatus();
   }
@@ -56,22 +56,17 @@ class ErrorMeter : public Sink {
   }
 
   template <class T>
-  void Compare() {
-    const size_t whole = pending_.size() / sizeof(T) * sizeof(T);
+  void Compare(ByteView restored, ByteView original) {
     Error piece;
-    for (size_t at = 0; at < whole; at += sizeof(T)) {
-      const double original = ValueAt<T>(&original_.data[at]);
-      const double difference = std::abs(ValueAt<T>(&pending_[at]) - original);
-      piece.Add({difference * difference, original * original, difference});
+    for (size_t at = 0; at < restored.size(); at += sizeof(T)) {
+      const double value = ValueAt<T>(&original[at]);
+      const double difference = std::abs(ValueAt<T>(&restored[at]) - value);
+      piece.Add({difference * difference, value * value, difference});
     }
     error_.Add(piece);
-    original_.data.remove_prefix(whole);
-    pending_.erase(pending_.begin(), pending_.begin() + static_cast<ptrdiff_t>(whole));
   }
 
-  // What is still to compare.
   TensorView original_;
-  std::vector<uint8_t> pending_;
   Error error_;
 };
 

@@ -13,7 +13,9 @@ absl::Status Info(const Server& server) {
   for (const ServerInfo::Device& device : info.devices) {
     rows.push_back({"device " + device.id,
                     absl::StrCat(device.description, "; ", FormatBytes(device.memory_used_bytes),
-                                 " of ", FormatBytes(device.memory_limit_bytes), " in use")});
+                                 " of ", FormatBytes(device.memory_limit_bytes), " in use, ",
+                                 FormatBytes(device.weights_used_bytes), " by resident weights",
+                                 device.in_service ? "" : "; OUT OF SERVICE")});
   }
   rows.push_back({"schemes", absl::StrJoin(info.schemes, " ")});
   for (const auto& [name, value] : info.limits) {

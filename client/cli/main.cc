@@ -84,9 +84,41 @@ void Define(CLI::App& command, BenchArgs& args) {
       ->delimiter(',')
       ->check(CLI::Range(1, 1024))
       ->capture_default_str();
-  command.add_option("--repeat", args.repeat, "Calls by each caller")
+  command.add_option("--repeat", args.repeat, "Bulk calls by each caller")
       ->check(CLI::Range(1, 1 << 20))
       ->capture_default_str();
+  command.add_option("--rows", args.rows, "Rows of x, for matmuls on resident 4096x4096 weights")
+      ->delimiter(',')
+      ->check(CLI::Range(1, 4096))
+      ->capture_default_str();
+  command.add_option("--seconds", args.seconds, "For each matmul's measurement; 0 leaves them out")
+      ->check(CLI::NonNegativeNumber)
+      ->capture_default_str();
+}
+
+void DefineConnection(CLI::App& app, ClientOptions& options) {
+  app.add_option("--server", options.address)->type_name("ADDR[,ADDR...]")->capture_default_str();
+  const auto tls = [&options]() -> TlsOptions& {
+    return options.tls ? *options.tls : options.tls.emplace();
+  };
+  const auto add_tls = [&](const char* flag, std::string TlsOptions::* field, const char* help) {
+    const auto set = [tls, field](const std::string& value) { tls().*field = value; };
+    app.add_option_function<std::string>(flag, set, help);
+  };
+  app.add_flag_callback("--tls", tls, "Use TLS; every --tls-* option implies it");
+  add_tls("--tls-ca", &TlsOptions::ca_file, "A PEM file of authorities; by default the system's");
+  add_tls("--tls-cert", &TlsOptions::cert_file, "A PEM file with a certificate, for mutual TLS");
+  add_tls("--tls-key", &TlsOptions::key_file, "A PEM file with its private key");
+  add_tls("--tls-server-name", &TlsOptions::server_name, "The name in the server's certificate");
+  app.add_option("--token-file", options.token_file,
+                 "A file with a bearer token; or set QUANTD_TOKEN");
+  app.add_option("--connections", options.connections, "To each server; by default half the cores")
+      ->check(CLI::Range(1, 256));
+  app.add_option_function<double>(
+         "--retry-timeout",
+         [&options](double seconds) { options.retry_timeout = absl::Seconds(seconds); },
+         "Seconds for which a failed call is tried again; by default 5")
+      ->check(CLI::NonNegativeNumber);
 }
 
 int Main(int argc, char** argv) {
@@ -95,8 +127,8 @@ int Main(int argc, char** argv) {
   app.set_version_flag("--version", "quantctl " QUANTD_VERSION);
   app.require_subcommand(1)->fallthrough();
   ClientOptions options;
+  DefineConnection(app, options);
   double timeout = 0;
-  app.add_option("--server", options.address)->type_name("ADDR[,ADDR...]")->capture_default_str();
   app.add_option("--timeout", timeout, "Seconds for each call; by default there is no limit")
       ->check(CLI::PositiveNumber);
 
@@ -121,6 +153,11 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
 
+  // There is no flag for it, since anyone on the host can read a command line.
+  const char* token = std::getenv("QUANTD_TOKEN");
+  if (token != nullptr && options.token_file.empty()) {
+    options.token = std::string(absl::StripAsciiWhitespace(token));
+  }
   const absl::StatusOr<Client> client = Client::Create(options);
   const absl::Status status =
       client.ok()

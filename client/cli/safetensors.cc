@@ -12,6 +12,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "common/files.h"
 #include "common/status.h"
 
 namespace quantd::cli {

@@ -180,7 +180,7 @@ TEST_P(ProtocolTest, HeadersThatCannotBeServed) {
 }
 
 TEST_P(ProtocolTest, ATensorThatMustBeHeldAndCannotIsRefusedAtItsHeader) {
-  const QuantizeOp op{{Fp8{}, {DType::kF32, {1 << 20, 1 << 20}}}};
+  const QuantizeOp op{{Fp8{}, {DType::kF32, {1 << 19, 1 << 19}}}};
   EXPECT_TRUE(Fails(Send(server(), std::vector{wire::RequestFor(op)}).status,
                     StatusCode::kResourceExhausted, "--device_memory_mib"));
   EXPECT_TRUE(Eventually([&] { return server().AtRest(); }));

@@ -18,6 +18,12 @@ class ForwardingDriver : public server::Driver {
   absl::StatusOr<std::shared_ptr<uint8_t>> Allocate(int64_t bytes) override {
     return inner_->Allocate(bytes);
   }
+  absl::StatusOr<std::shared_ptr<uint8_t>> AllocateHost(int64_t bytes) override {
+    return inner_->AllocateHost(bytes);
+  }
+  absl::StatusOr<std::shared_ptr<void>> Pin(uint8_t* host, int64_t bytes) override {
+    return inner_->Pin(host, bytes);
+  }
   int64_t ScratchBytes(const format::Task& task) const override {
     return inner_->ScratchBytes(task);
   }
@@ -50,7 +56,7 @@ class PoisoningDriver : public ForwardingDriver {
     auto memory = ForwardingDriver::Allocate(bytes);
     const std::scoped_lock lock(spare_lane_);
     for (int64_t at = 0; memory.ok() && at < bytes; at += std::ssize(poison_)) {
-      Poison(properties().lanes, memory->get() + at, std::min(bytes - at, std::ssize(poison_)));
+      Poison(properties().lanes + 1, memory->get() + at, std::min(bytes - at, std::ssize(poison_)));
     }
     return memory;
   }

@@ -7,6 +7,7 @@
 #include <absl/strings/strip.h>
 #include <absl/time/clock.h>
 #include <curl/curl.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <map>
@@ -25,9 +26,9 @@ Shared StartPoisoned(const std::string& name, bool small) {
     backend_options.slot_bytes = server::BackendOptions().slot_bytes;
     backend_options.pool_bytes = 16 * backend_options.slot_bytes;
   }
-  backend_options.portable_kernels = name == "cuda_portable";
-  auto backend = name == "cpu" ? server::OpenCpuBackend(backend_options)
-                               : server::OpenCudaBackend(backend_options);
+  options.unix_socket = NewSocketPath();
+  options.engine.shared_memory_bytes = 256 << 20;
+  auto backend = OpenBackend(name, backend_options);
   if (!backend.ok()) return backend.status();
   for (auto& driver : backend->drivers) {
     driver = std::make_unique<PoisoningDriver>(std::move(driver), backend_options.slot_bytes);
@@ -65,19 +66,32 @@ server::ServerOptions SmallOptions() {
   return options;
 }
 
+std::string NewSocketPath() {
+  static std::atomic<int> count = 0;
+  return absl::StrCat("/tmp/quantd-test-", getpid(), "-", count++);
+}
+
+absl::StatusOr<server::Backend> OpenBackend(const std::string& name,
+                                            server::BackendOptions options) {
+  options.portable_kernels = name == "cuda_portable";
+  return name == "cpu" ? server::OpenCpuBackend(options) : server::OpenCudaBackend(options);
+}
+
 TestServer::TestServer(server::Backend backend, const server::ServerOptions& options)
-    : server_(Must(server::Server::Start(std::move(backend), options))),
-      client_(Must(Client::Create({address()}))) {}
+    : socket_(options.unix_socket),
+      server_(Must(server::Server::Start(std::move(backend), options))),
+      client_(Must(Client::Create({.address = address(), .retry_timeout = absl::ZeroDuration()}))) {
+}
 
 TestServer::TestServer(const server::ServerOptions& options)
     : TestServer(Must(server::OpenCpuBackend(options.engine.backend)), options) {}
 
 std::string TestServer::address() const { return absl::StrCat("127.0.0.1:", server_->port()); }
 
-std::string TestServer::Scrape() const {
+std::pair<int64_t, std::string> HttpGet(int port, const std::string& path) {
   CURL* curl = curl_easy_init();
   const absl::Cleanup cleanup = [curl] { curl_easy_cleanup(curl); };
-  const std::string url = absl::StrCat("http://127.0.0.1:", server_->metrics_port(), "/metrics");
+  const std::string url = absl::StrCat("http://127.0.0.1:", port, path);
   std::string body;
   const curl_write_callback append = [](char* data, size_t /*one*/, size_t size, void* out) {
     static_cast<std::string*>(out)->append(data, size);
@@ -87,12 +101,14 @@ std::string TestServer::Scrape() const {
   curl_easy_setopt(curl, CURLOPT_NOPROXY, "*");
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, append);
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &body);
-  EXPECT_EQ(curl_easy_perform(curl), CURLE_OK);
-  return body;
+  long status = 0;
+  if (curl_easy_perform(curl) == CURLE_OK) curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
+  return {status, body};
 }
 
 double TestServer::Metric(const std::string& series) const {
-  for (absl::string_view line : absl::StrSplit(Scrape(), '\n')) {
+  const std::string page = HttpGet(metrics_port(), "/metrics").second;
+  for (absl::string_view line : absl::StrSplit(page, '\n')) {
     double value = 0;
     if (absl::ConsumePrefix(&line, series + " ") && absl::SimpleAtod(line, &value)) return value;
   }
@@ -100,8 +116,10 @@ double TestServer::Metric(const std::string& series) const {
 }
 
 bool TestServer::AtRest() const {
-  for (const auto& device : engine().devices()) {
-    if (device->memory().used() != 0 || device->load().used() != 0) return false;
+  for (size_t i = 0; i < engine().devices().size(); ++i) {
+    const server::Device& device = *engine().devices()[i];
+    const int64_t held = device.memory().used() - engine().weights().budget(i).used();
+    if (held != 0 || device.load().used() != 0 || engine().express(i).waiting() != 0) return false;
   }
   const server::SlotPool::Stats pool = engine().pool().stats();
   return pool.slots_in_use == 0 && pool.waiting == 0 && engine().reorder().used() == 0;

@@ -16,26 +16,38 @@ namespace quantd::test {
 // is no metrics endpoint, which takes two seconds to stop.
 server::ServerOptions SmallOptions();
 
+// A path for a socket, short enough for one, that no other test has.
+std::string NewSocketPath();
+
+// "cpu", "cuda" or "cuda_portable".
+absl::StatusOr<server::Backend> OpenBackend(const std::string& name,
+                                            server::BackendOptions options);
+
 class TestServer {
  public:
   TestServer(server::Backend backend, const server::ServerOptions& options);
   // On the CPU.
   explicit TestServer(const server::ServerOptions& options = SmallOptions());
 
+  // It does not retry.
   const Client& client() const { return client_; }
   const server::Engine& engine() const { return server_->engine(); }
   std::string address() const;
-  // The text of /metrics.
-  std::string Scrape() const;
+  std::string unix_address() const { return "unix:" + socket_; }
+  int metrics_port() const { return server_->metrics_port(); }
   // The value of one series, such as `quantd_pool_waiting`, or NaN.
   double Metric(const std::string& series) const;
-  // Whether every call has ended and given its memory back.
+  // Whether every call has ended and given its memory back. Resident weights may stay.
   bool AtRest() const;
 
  private:
+  std::string socket_;
   std::unique_ptr<server::Server> server_;
   Client client_;
 };
+
+// The status and the body of a page on loopback; status 0 if nothing answers.
+std::pair<int64_t, std::string> HttpGet(int port, const std::string& path);
 
 // Waits for a condition that another thread will bring about, and gives up after a long while.
 bool Eventually(const std::function<bool()>& condition);
@@ -47,7 +59,8 @@ const Client& Reference();
 void NoGpu(const absl::Status& reason);
 
 // For tests that every backend must pass. The parameter is "cpu", "cuda" or "cuda_portable". Their
-// servers poison memory, and are shared by all tests, so each test follows others' leftovers.
+// servers poison memory, take shared memory, and are shared by all tests, so each test follows
+// others' leftovers.
 class Conformance : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;

@@ -37,6 +37,8 @@ auto OpenStream(v1::Quantizer::Stub& stub, grpc::ClientContext& context) {
     return stub.Quantize(&context);
   } else if constexpr (std::is_same_v<Request, v1::DequantizeRequest>) {
     return stub.Dequantize(&context);
+  } else if constexpr (std::is_same_v<Request, v1::PutWeightsRequest>) {
+    return stub.PutWeights(&context);
   } else {
     return stub.QuantizedMatmul(&context);
   }

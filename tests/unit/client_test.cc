@@ -41,11 +41,13 @@ class ClientTest : public testing::Test {
 TEST_F(ClientTest, StreamsWithoutHoldingTheTensorAndReportsProgress) {
   constexpr int64_t kBytes = 512 << 20;
   Progress last;
-  Must(Pack(kBytes, {.progress = [&](const Progress& now) {
-              EXPECT_GE(now.bytes_sent, last.bytes_sent);
-              EXPECT_GE(now.bytes_received, last.bytes_received);
-              last = now;
-            }}));
+  Must(Pack(kBytes, {.progress =
+                         [&](const Progress& now) {
+                           EXPECT_GE(now.bytes_sent, last.bytes_sent);
+                           EXPECT_GE(now.bytes_received, last.bytes_received);
+                           last = now;
+                         },
+                     .stripes = 1}));
   EXPECT_EQ(stream_.written, kBytes / 2);
   EXPECT_LT(stream_.lead, kBytes / 4);
   EXPECT_EQ(last.bytes_sent, kBytes);
@@ -70,13 +72,13 @@ TEST_F(ClientTest, TheCallersOwnFailureEndsTheCall) {
 }
 
 TEST_F(ClientTest, DeadlinesAndStopsEndEvenAnEndlessCall) {
-  EXPECT_EQ(Pack(1LL << 46, {.deadline = absl::Now() + absl::Milliseconds(100)}).code(),
+  EXPECT_EQ(Pack(1LL << 40, {.deadline = absl::Now() + absl::Milliseconds(100)}).code(),
             StatusCode::kDeadlineExceeded);
   EXPECT_EQ(Pack(2, {.deadline = absl::Now() - absl::Seconds(1)}).code(),
             StatusCode::kDeadlineExceeded);
   const std::stop_source stop;
   stop.request_stop();
-  EXPECT_EQ(Pack(1LL << 46, {.stop = stop.get_token()}).code(), StatusCode::kCancelled);
+  EXPECT_EQ(Pack(1LL << 40, {.stop = stop.get_token()}).code(), StatusCode::kCancelled);
   EXPECT_TRUE(Pack(2).ok());
 }
 
@@ -102,13 +104,22 @@ TEST_F(ClientTest, SeveralServersTakeCallsInTurn) {
   EXPECT_TRUE(Eventually([&] { return who() != 7; }));
 }
 
+TEST_F(ClientTest, HeadersThatHttpForbidsAreRefused) {
+  EXPECT_TRUE(Pack(2, {.metadata = {{"traceparent", "00-01"}}}).ok());
+  EXPECT_TRUE(
+      Fails(Pack(2, {.metadata = {{"Trace", "a"}}}), StatusCode::kInvalidArgument, "'Trace'"));
+  EXPECT_TRUE(Fails(Pack(2, {.metadata = {{"a", "b\n"}}}), StatusCode::kInvalidArgument, "ASCII"));
+  EXPECT_TRUE(IsInvalid(Client::Create({.token = "s\xc3\xa9same"}), "'authorization'"));
+}
+
 TEST(ClientAddress, ABadOneOrADeadServerIsNamed) {
   for (const char* address :
        {"", "localhost", "http://localhost:50051", "localhost:99999", "127.0.0.1:1,"}) {
     EXPECT_TRUE(IsInvalid(Client::Create({address}), "is not HOST:PORT")) << address;
   }
   const std::string gone = TestServer().address();
-  const Client client = Must(Client::Create({gone}));
+  const Client client =
+      Must(Client::Create({.address = gone, .retry_timeout = absl::Milliseconds(100)}));
   EXPECT_TRUE(Fails(client.Quantize(Filled(DType::kF16, {1, 64}, 1), Affine{}).status(),
                     StatusCode::kUnavailable, gone));
 }

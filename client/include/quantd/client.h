@@ -67,6 +67,12 @@ struct CallOptions {
   std::stop_token stop = {};
   // Called after each message, never twice at once.
   std::function<void(const Progress&)> progress = nullptr;
+  // The most streams that a large Quantize or Dequantize uses at once; 0 for one on each
+  // connection. With 1, the source is read and the sink is written in order.
+  int stripes = 0;
+  // Headers, such as "traceparent" or "x-request-id", which the server logs. A call that has any
+  // gets a stream of its own.
+  std::map<std::string, std::string> metadata = {};
 };
 
 struct MatmulOptions {
@@ -80,6 +86,22 @@ struct MatmulOptions {
   ByteView x_stats = {};
 };
 
+struct WeightsOptions {
+  // As in MatmulOptions.
+  bool transpose = true;
+  std::optional<TensorView> bias = {};
+};
+
+struct ResidentMatmulOptions {
+  // Takes the place of the weights' own. A matmul that has one is not batched.
+  std::optional<TensorView> bias = {};
+  // As in MatmulOptions.
+  std::optional<DType> output = {};
+  ByteView x_stats = {};
+  // Keeps the matmul out of batches, in which the last bits of y depend on the other callers.
+  bool reproducible = false;
+};
+
 // How an operation went. The phases are the server's, summed over tiles that overlap.
 struct Summary {
   std::string device;
@@ -90,6 +112,10 @@ struct Summary {
   absl::Duration total;
   // The bytes of each output part. Only a ragged part can be shorter than Describe says.
   std::map<std::string, int64_t> part_bytes;
+  // How many matmuls, this one among them, were computed as one.
+  int batch_size = 1;
+  // The pieces that the tensor was cut into. `device` served the first.
+  int stripes = 1;
 };
 
 struct ServerInfo {
@@ -98,6 +124,9 @@ struct ServerInfo {
     std::string description;
     int64_t memory_limit_bytes = 0;
     int64_t memory_used_bytes = 0;
+    int64_t weights_limit_bytes = 0;
+    int64_t weights_used_bytes = 0;
+    bool in_service = true;
   };
 
   std::string version;
@@ -107,9 +136,65 @@ struct ServerInfo {
   std::map<std::string, int64_t> limits;
 };
 
+// Paths of PEM files, which are read again as they change.
+struct TlsOptions {
+  // Authorities for the server's certificate; empty for the system's.
+  std::string ca_file = {};
+  // For mutual TLS.
+  std::string cert_file = {};
+  std::string key_file = {};
+  // The name in the server's certificate; by default the address's first host.
+  std::string server_name = {};
+};
+
 struct ClientOptions {
-  // HOST:PORT, or several with commas between them, which take calls in turn; or any gRPC target.
+  // HOST:PORT, or several with commas between them; unix:PATH; or any gRPC target. Calls go in turn
+  // to all the healthy servers that it resolves to.
   std::string address = "127.0.0.1:50051";
+  std::optional<TlsOptions> tls = {};
+  // A bearer token; or a file whose first token is used, and which is read again as it changes.
+  std::string token = {};
+  std::string token_file = {};
+  // The most connections to each server for bulk work, and as many again for resident matmuls. They
+  // open as they are needed. 0 is half the cores, from 2 to 8.
+  int connections = 0;
+  // How long after its first failure a call is tried again, within its deadline.
+  absl::Duration retry_timeout = absl::Seconds(5);
+};
+
+namespace client {
+class Connection;
+class Region;
+struct Resident;
+}  // namespace client
+
+// Weights that a server keeps on its device. This holds their quantized bytes too, and sends them
+// again to a server that lacks them. Thread-safe, cheap to copy, and good for any Client.
+class Weights {
+ public:
+  const std::string& handle() const;
+  const QuantizedTensor& tensor() const;
+  // What a matmul of `x` gives.
+  absl::StatusOr<TensorInfo> ResultOf(const TensorInfo& x,
+                                      const ResidentMatmulOptions& options = {}) const;
+
+ private:
+  friend class Client;
+  explicit Weights(std::shared_ptr<client::Resident> resident) : resident_(std::move(resident)) {}
+
+  std::shared_ptr<client::Resident> resident_;
+};
+
+// Memory that a server on this host reads and writes by itself. Copies share it.
+class SharedBuffer {
+ public:
+  MutableByteView bytes() const;
+
+ private:
+  friend class Client;
+  explicit SharedBuffer(std::shared_ptr<client::Region> region) : region_(std::move(region)) {}
+
+  std::shared_ptr<client::Region> region_;
 };
 
 // Thread-safe, and cheap to copy: copies share their connections. A call blocks until it ends, and
@@ -133,11 +218,31 @@ class Client {
   absl::StatusOr<Summary> Run(const Operation& operation, Source& source, Sink& sink,
                               const CallOptions& call = {}) const;
 
- private:
-  struct Connection;
-  explicit Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
+  // Weights that are already quantized, or values for the server to quantize.
+  absl::StatusOr<Weights> PutWeights(QuantizedTensor weights, const WeightsOptions& options = {},
+                                     const CallOptions& call = {}) const;
+  absl::StatusOr<Weights> PutWeights(const TensorView& values, const Scheme& scheme,
+                                     const WeightsOptions& options = {},
+                                     const CallOptions& call = {}) const;
+  // Reaches one server, and says whether it had them. Other replicas evict them in time.
+  absl::StatusOr<bool> DropWeights(const Weights& weights, const CallOptions& call = {}) const;
 
-  std::shared_ptr<Connection> connection_;
+  absl::StatusOr<Tensor> Matmul(const Weights& weights, const TensorView& x,
+                                const ResidentMatmulOptions& options = {},
+                                const CallOptions& call = {}) const;
+  absl::StatusOr<Summary> MatmulInto(const Weights& weights, const TensorView& x, MutableByteView y,
+                                     const ResidentMatmulOptions& options = {},
+                                     const CallOptions& call = {}) const;
+
+  // Needs a unix: address. A part that lies in the buffer then crosses no socket in this client's
+  // calls. After a call has failed, the server may go on with its parts for a moment.
+  absl::StatusOr<SharedBuffer> AllocateShared(int64_t bytes, const CallOptions& call = {}) const;
+
+ private:
+  explicit Client(std::shared_ptr<client::Connection> connection)
+      : connection_(std::move(connection)) {}
+
+  std::shared_ptr<client::Connection> connection_;
 };
 
 }  // namespace quantd

@@ -47,13 +47,20 @@ class Source {
   virtual absl::Status Read(const Part& part, int64_t offset, MutableByteView out) = 0;
 };
 
-// Takes output as it arrives, under the same rules. Pieces may end inside an element, and `bytes`
-// is valid only during Write. If the call fails, the sink may have had some of the output.
+// Takes output as it arrives, from one thread at a time. Each element comes once, in a piece of
+// whole elements; pieces come in any order. If the call fails, the sink may have had some of the
+// output.
 class Sink {
  public:
   virtual ~Sink() = default;
 
   virtual absl::Status Open(const Part& /*part*/) { return absl::OkStatus(); }
+  // A sink that has memory for these bytes returns it here, and stripes fill it side by side. It
+  // must stay in place until the call returns.
+  virtual uint8_t* Receive(const Part& /*part*/, int64_t /*offset*/, int64_t /*bytes*/) {
+    return nullptr;
+  }
+  // For a piece that Receive had no memory for. `bytes` is valid only until it returns.
   virtual absl::Status Write(const Part& part, int64_t offset, ByteView bytes) = 0;
 };
 
@@ -75,6 +82,7 @@ class MemorySink : public Sink {
   explicit MemorySink(std::map<std::string, MutableByteView> parts) : parts_(std::move(parts)) {}
 
   absl::Status Open(const Part& part) override;
+  uint8_t* Receive(const Part& part, int64_t offset, int64_t bytes) override;
   absl::Status Write(const Part& part, int64_t offset, ByteView bytes) override;
 
  private:

@@ -1,104 +1,11 @@
-// The pool, the devices and the server's life, with devices that stall and fail on demand.
-#include <absl/synchronization/notification.h>
-#include <grpcpp/generic/generic_stub.h>
-
-#include <atomic>
-#include <future>
-
-#include "tests/support/drivers.h"
-#include "tests/support/stock_client.h"
+// The pool, the devices and the server's life.
+#include "tests/support/gated.h"
 
 namespace quantd::test {
 namespace {
 
 using absl::StatusCode;
-
-class ServerTest : public testing::Test {
- protected:
-  ~ServerTest() override { Open(); }
-
-  // Devices named "0", "1", ... whose work waits for Open.
-  void Start(int devices = 1) {
-    server::Backend backend;
-    for (int i = 0; i < devices; ++i) {
-      server::Backend cpu = Must(server::OpenCpuBackend(options_.engine.backend));
-      backend.pool_memory = cpu.pool_memory;
-      backend.drivers.push_back(
-          std::make_unique<HookedDriver>(std::move(cpu.drivers[0]), std::to_string(i), [this] {
-            ++entered_;
-            gate_.WaitForNotification();
-            return failing_ ? absl::InternalError("the device broke") : absl::OkStatus();
-          }));
-    }
-    server_ = std::make_unique<TestServer>(std::move(backend), options_);
-  }
-
-  void Open() {
-    if (!gate_.HasBeenNotified()) gate_.Notify();
-  }
-
-  void StartWithMetrics() {
-    options_.metrics_listen = "127.0.0.1:0";
-    Start();
-  }
-
-  // Gives the device that served it.
-  std::future<absl::StatusOr<std::string>> Call(const Tensor& tensor,
-                                                const CallOptions& call = {}) {
-    return std::async(
-        std::launch::async,
-        [&tensor, call, client = server_->client()]() -> absl::StatusOr<std::string> {
-          std::vector<uint8_t> codes(Elements(tensor.info.shape) / 2);
-          std::vector<uint8_t> absmax(codes.size() / 8);
-          MemorySource source({{"values", tensor.data}});
-          MemorySink sink({{"codes", AsMutableBytes(codes)}, {"absmax", AsMutableBytes(absmax)}});
-          const auto summary = client.Run(QuantizeOp{{Nf4{}, tensor.info}}, source, sink, call);
-          if (!summary.ok()) return summary.status();
-          return summary->device;
-        });
-  }
-
-  bool Entered(int count) const {
-    return Eventually([&] { return entered_ == count; });
-  }
-  bool Reads(const std::string& series, double value) const {
-    return Eventually([&] { return server_->Metric(series) == value; });
-  }
-  bool AtRest() const {
-    return Eventually([&] { return server_->AtRest(); });
-  }
-
-  // The reply to a method whose generated classes are not at hand.
-  std::string RawCall(const std::string& method, const std::string& request) const {
-    grpc::ClientContext context;
-    grpc::CompletionQueue queue;
-    const auto stream =
-        grpc::GenericStub(ChannelTo(*server_)).PrepareCall(&context, method, &queue);
-    void* tag = nullptr;
-    bool ok = false;
-    grpc::Slice bytes(request);
-    grpc::ByteBuffer reply;
-    grpc::Status status;
-    stream->StartCall(&ok);
-    queue.Next(&tag, &ok);
-    stream->WriteLast(grpc::ByteBuffer(&bytes, 1), {}, &ok);
-    queue.Next(&tag, &ok);
-    stream->Read(&reply, &ok);
-    queue.Next(&tag, &ok);
-    stream->Finish(&status, &ok);
-    queue.Next(&tag, &ok);
-    EXPECT_TRUE(status.ok() && reply.DumpToSingleSlice(&bytes).ok()) << status.error_message();
-    return {bytes.begin(), bytes.end()};
-  }
-
-  const Tensor small_ = Filled(DType::kF16, {64, 64}, 1);
-  const Tensor large_ = Filled(DType::kF16, {1024, 1024}, 1);
-  server::ServerOptions options_ = SmallOptions();
-  absl::Notification gate_;
-  std::atomic<int> entered_ = 0;
-  std::atomic<bool> failing_ = false;
-  std::unique_ptr<TestServer> server_;
-};
+using ServerTest = GatedTest;
 
 TEST_F(ServerTest, TilesOfOneCallOverlapUpToItsShareOfThePool) {
   StartWithMetrics();
@@ -170,10 +77,10 @@ TEST_F(ServerTest, ADeadlineEndsACallThatTheDeviceHolds) {
 TEST_F(ServerTest, ADeviceErrorFailsOnlyItsCall) {
   Start();
   Open();
-  failing_ = true;
+  failure_ = StatusCode::kInternal;
   EXPECT_TRUE(Fails(Call(large_).get().status(), StatusCode::kInternal, "the device broke"));
   EXPECT_TRUE(AtRest());
-  failing_ = false;
+  failure_ = StatusCode::kOk;
   EXPECT_TRUE(Call(large_).get().ok());
 }
 
@@ -197,7 +104,7 @@ TEST_F(ServerTest, StoppingLetsOpenCallsFinish) {
   Start();
   auto call = Call(large_);
   EXPECT_TRUE(Entered(4));
-  const Client other = Must(Client::Create({server_->address()}));
+  const Client other = Must(Client::Create({.address = server_->address(), .retry_timeout = {}}));
   const std::jthread stopper([stopping = std::move(server_)]() mutable { stopping = nullptr; });
   EXPECT_TRUE(Eventually([&] { return !other.GetInfo().ok(); }));
   Open();
@@ -214,6 +121,53 @@ TEST_F(ServerTest, StoppingCancelsWhatOutlastsTheDrain) {
               stream->Read(&header));
   server_ = nullptr;
   EXPECT_FALSE(stream->Finish().ok());
+}
+
+TEST_F(ServerTest, StoppingGoesUnreadyServesOnAndThenClosesIdleStreams) {
+  options_.shutdown_delay = absl::Seconds(3);
+  options_.drain_timeout = absl::Hours(1);
+  StartWithMetrics();
+  Open();
+  const int port = server_->metrics_port();
+  const Client other = Must(Client::Create({server_->address()}));
+  EXPECT_EQ(HttpGet(port, "/readyz").first, 200);
+  EXPECT_TRUE(other.GetInfo().ok());
+  grpc::ClientContext context;
+  const auto idle = v1::Quantizer::NewStub(ChannelTo(*server_))->Quantize(&context);
+  const std::jthread stopper([stopping = std::move(server_)]() mutable { stopping = nullptr; });
+  EXPECT_TRUE(Eventually([&] { return HttpGet(port, "/readyz").first == 503; }));
+  EXPECT_EQ(HttpGet(port, "/livez").first, 200);
+  EXPECT_TRUE(other.Quantize(small_, Nf4{}).ok());
+  EXPECT_EQ(idle->Finish().error_message(), "the server is stopping");
+}
+
+TEST_F(ServerTest, AStickyErrorTakesItsDeviceOutOfService) {
+  StartWithMetrics(2);
+  Open();
+  const Client client = Must(Client::Create({server_->address()}));
+  const Weights weights = Must(client.PutWeights(small_, Nf4{}));
+  const Tensor y = Must(client.Matmul(weights, small_));
+  ASSERT_GT(server_->engine().weights().budget(0).used(), 0);
+  failure_ = StatusCode::kUnavailable;
+  EXPECT_EQ(Must(client.Matmul(weights, small_)).data, y.data);
+  failure_ = StatusCode::kOk;
+  for (int i = 0; i < 4; ++i) EXPECT_EQ(Must(Call(small_).get()), "1");
+  EXPECT_EQ(server_->Metric(R"(quantd_device_up{device="0"})"), 0);
+  EXPECT_FALSE(Must(client.GetInfo()).devices[0].in_service);
+  EXPECT_EQ(HttpGet(server_->metrics_port(), "/readyz").first, 200);
+}
+
+TEST_F(ServerTest, WithNoDeviceLeftEveryProbeFails) {
+  StartWithMetrics();
+  Open();
+  failure_ = StatusCode::kUnavailable;
+  EXPECT_TRUE(Fails(Call(large_).get().status(), StatusCode::kUnavailable, "out of service"));
+  for (const char* page : {"/livez", "/readyz"}) {
+    EXPECT_EQ(HttpGet(server_->metrics_port(), page).first, 503);
+  }
+  // HealthCheckResponse{status: NOT_SERVING}.
+  EXPECT_EQ(RawCall("/grpc.health.v1.Health/Check", ""), "\x08\x02");
+  EXPECT_TRUE(AtRest());
 }
 
 TEST_F(ServerTest, ATakenPortIsAnError) {

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "client/exchange.h"
+#include "client/region.h"
+
+namespace quantd::client {
+
+// All that the copies of a Client share: channels, credentials, open streams and regions.
+// Thread-safe.
+class Connection {
+ public:
+  static absl::StatusOr<std::shared_ptr<Connection>> Create(ClientOptions options);
+
+  int connections() const { return options_.connections; }
+
+  // Calls `attempt` until it succeeds, fails for good, or time is up.
+  absl::Status Retry(const CallOptions& call, const std::function<absl::Status()>& attempt);
+
+  using UnaryCall =
+      std::function<grpc::Status(const std::shared_ptr<grpc::Channel>&, grpc::ClientContext&)>;
+  absl::Status Unary(const CallOptions& call, const UnaryCall& invoke);
+
+  // On streams of its own, one for each attempt.
+  absl::StatusOr<Outcome> Run(Segment& segment, Payload& payload, const CallOptions& call);
+
+  // Lends `use` a QuantizedMatmul stream that stays open between calls, for each attempt.
+  absl::Status WithMatmulStream(const CallOptions& call, bool bulk,
+                                const std::function<absl::Status(Exchange&)>& use);
+
+  absl::StatusOr<std::shared_ptr<Region>> Share(int64_t bytes, const CallOptions& call);
+  // Names in the request the parts that lie in this connection's regions.
+  absl::Status FindShared(Segment& segment, Payload& payload, const CallOptions& call);
+
+ private:
+  Connection(ClientOptions options, const Target& target,
+             const std::shared_ptr<grpc::ChannelCredentials>& credentials);
+
+  absl::StatusOr<std::string> Token();
+  absl::StatusOr<Headers> HeadersFor(const CallOptions& call);
+  // Null if there is none.
+  std::unique_ptr<Exchange> TakeIdle();
+
+  const ClientOptions options_;
+  const Target target_;
+  // Apart, so that a small matmul never queues behind megabytes in a socket.
+  Channels bulk_;
+  Channels express_;
+
+  std::mutex mutex_;
+  std::string token_;
+  absl::Time token_read_ = absl::InfinitePast();
+  std::vector<std::weak_ptr<Region>> regions_;
+  // The most recently used last.
+  std::deque<std::unique_ptr<Exchange>> idle_;
+};
+
+}  // namespace quantd::client

@@ -1,0 +1,103 @@
+#include "client/payload.h"
+
+#include <cstring>
+
+#include "common/status.h"
+
+namespace quantd::client {
+
+template <class F>
+absl::Status Payload::Guarded(const F& call) {
+  const std::scoped_lock lock(mutex_);
+  QUANTD_RETURN_IF_ERROR(failure_);
+  try {
+    const absl::Status status = call();
+    if (!status.ok()) failure_ = Permanent(status);
+  } catch (...) {
+    failure_ = Permanent(absl::AbortedError("the caller's own code threw"));
+    throw;
+  }
+  return failure_;
+}
+
+absl::Status Payload::Open() {
+  for (const Part& part : signature_.inputs) {
+    QUANTD_RETURN_IF_ERROR(source_.Open(part));
+    progress_.bytes_to_send += part.bytes();
+  }
+  for (const Part& part : signature_.outputs) {
+    QUANTD_RETURN_IF_ERROR(sink_.Open(part));
+    progress_.bytes_to_receive += part.bytes();
+  }
+  return absl::OkStatus();
+}
+
+Segment Payload::Whole(Request request) const {
+  Segment segment{std::move(request)};
+  for (const Part& part : signature_.inputs) segment.inputs.push_back({&part, 0, part.bytes()});
+  for (const Part& part : signature_.outputs) segment.outputs.push_back({&part, 0, part.bytes()});
+  return segment;
+}
+
+const uint8_t* Payload::Locate(const Stretch& stretch, bool input) {
+  if (stretch.bytes == 0 || stretch.part->ragged) return nullptr;
+  if (input) return Lend(stretch, 0, stretch.bytes);
+  const std::scoped_lock lock(mutex_);
+  return sink_.Receive(*stretch.part, stretch.offset, stretch.bytes);
+}
+
+const uint8_t* Payload::Lend(const Stretch& stretch, int64_t at, int64_t bytes) {
+  const uint8_t* lent = nullptr;
+  // A failure shows in the Read that follows.
+  Guarded([&] {
+    lent = source_.Lend(*stretch.part, stretch.offset + at, bytes);
+    return absl::OkStatus();
+  }).IgnoreError();
+  return lent;
+}
+
+absl::Status Payload::Read(const Stretch& stretch, int64_t at, MutableByteView out) {
+  return Guarded([&] { return source_.Read(*stretch.part, stretch.offset + at, out); });
+}
+
+absl::Status Payload::Deliver(Stretch& stretch, const absl::Cord& elements) {
+  const auto bytes = static_cast<int64_t>(elements.size());
+  const int64_t offset = stretch.offset + std::exchange(stretch.reached, stretch.reached + bytes);
+  const auto copy_to = [&](uint8_t* out) {
+    for (const absl::string_view piece : elements.Chunks()) {
+      std::memcpy(out, piece.data(), piece.size());
+      out += piece.size();
+    }
+  };
+  uint8_t* room = nullptr;
+  QUANTD_RETURN_IF_ERROR(Guarded([&] {
+    room = sink_.Receive(*stretch.part, offset, bytes);
+    progress_.bytes_received += bytes;
+    return absl::OkStatus();
+  }));
+  if (room != nullptr) {
+    copy_to(room);
+    return absl::OkStatus();
+  }
+  // gRPC's slices end anywhere, even inside an element.
+  const auto joined = std::make_unique_for_overwrite<uint8_t[]>(bytes);
+  copy_to(joined.get());
+  return Guarded(
+      [&] { return sink_.Write(*stretch.part, offset, {joined.get(), elements.size()}); });
+}
+
+void Payload::Count(int64_t sent, int64_t received) {
+  const std::scoped_lock lock(mutex_);
+  progress_.bytes_sent += sent;
+  progress_.bytes_received += received;
+}
+
+void Payload::Report() {
+  if (!call_.progress) return;
+  Guarded([&] {
+    call_.progress(progress_);
+    return absl::OkStatus();
+  }).IgnoreError();
+}
+
+}  // namespace quantd::client

@@ -1,0 +1,68 @@
+#include "client/region.h"
+
+#include <absl/time/clock.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <system_error>
+
+#include "common/status.h"
+#include "quantd/v1/quantizer.pb.h"
+
+namespace quantd::client {
+namespace {
+
+// The server sends nothing after its reply, so any event is the end.
+bool StillOpen(const Descriptor& socket) {
+  pollfd watched{socket.get(), POLLIN, 0};
+  return socket.valid() && poll(&watched, 1, 0) <= 0;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Region>> Region::Create(int64_t bytes) {
+  if (bytes <= 0) return Invalid("a shared buffer cannot have ", bytes, " bytes");
+  std::shared_ptr<Region> region(new Region);
+  region->memory_ = Descriptor(memfd_create("quantd", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  const int memory = region->memory_.get();
+  const bool sealed = memory >= 0 && ftruncate(memory, bytes) == 0 &&
+                      fcntl(memory, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0;
+  void* address =
+      sealed ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0) : MAP_FAILED;
+  if (address == MAP_FAILED) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("cannot make ", bytes,
+                     " bytes of shared memory: ", std::generic_category().message(errno)));
+  }
+  region->bytes_ = {static_cast<uint8_t*>(address), static_cast<size_t>(bytes)};
+  return region;
+}
+
+Region::~Region() {
+  if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
+}
+
+absl::StatusOr<std::string> Region::Handle(const std::string& socket_path, const std::string& token,
+                                           absl::Time deadline) {
+  const std::scoped_lock lock(mutex_);
+  if (StillOpen(socket_)) return handle_;
+  absl::StatusOr<Descriptor> socket =
+      ConnectLocal(socket_path + kSharedMemorySuffix, deadline - absl::Now());
+  QUANTD_RETURN_IF_ERROR(Annotate(socket.status(), "no server with --shared_memory_mib"));
+  v1::ShareRequest request;
+  request.set_token(token);
+  QUANTD_RETURN_IF_ERROR(SendPacket(*socket, request.SerializeAsString(), memory_.get()));
+  QUANTD_ASSIGN_OR_RETURN(const Packet packet, ReceivePacket(*socket));
+  v1::ShareResponse reply;
+  if (!reply.ParseFromString(packet.bytes)) {
+    return absl::DataLossError("the server sent a message that cannot be parsed");
+  }
+  QUANTD_RETURN_IF_ERROR(
+      absl::Status(static_cast<absl::StatusCode>(reply.code()), reply.message()));
+  socket_ = *std::move(socket);
+  return handle_ = reply.region();
+}
+
+}  // namespace quantd::client

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "common/local_socket.h"
+#include "quantd/io.h"
+
+namespace quantd::client {
+
+// A sealed memfd, mapped here and offered to a server. Thread-safe.
+class Region {
+ public:
+  static absl::StatusOr<std::shared_ptr<Region>> Create(int64_t bytes);
+  ~Region();
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+
+  MutableByteView bytes() const { return bytes_; }
+
+  // The server's name for it. It is offered again if the server that had it has gone.
+  absl::StatusOr<std::string> Handle(const std::string& socket_path, const std::string& token,
+                                     absl::Time deadline);
+
+ private:
+  Region() = default;
+
+  Descriptor memory_;
+  MutableByteView bytes_;
+  std::mutex mutex_;
+  // The server keeps the region for as long as this is open.
+  Descriptor socket_;
+  std::string handle_;
+};
+
+}  // namespace quantd::client

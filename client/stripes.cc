@@ -1,0 +1,160 @@
+#include "client/stripes.h"
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/time/clock.h>
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+
+#include "common/status.h"
+
+namespace quantd::client {
+namespace {
+
+using format::CeilDiv;
+
+// Of the values. A stripe's start and end leave its connection idle, and a retry repeats all of it.
+constexpr int64_t kLeastStripe = 8 << 20;
+constexpr int64_t kMostStripe = 128 << 20;
+
+class Cutter {
+ public:
+  Cutter(const Operation& operation, const Payload& payload, int workers)
+      : operation_(operation), payload_(payload), signature_(payload.signature()) {
+    if (workers < 2 || signature_.whole || std::holds_alternative<MatmulOp>(operation)) return;
+    const int64_t bytes = Bytes(Subject(operation).tensor);
+    if (bytes < 2 * kLeastStripe) return;
+    const int64_t wanted = std::clamp(bytes / (2 * workers), kLeastStripe, kMostStripe);
+    layout_ = format::Describe(Subject(operation));
+    units_ = CeilDiv(signature_.units, CeilDiv(bytes, wanted));
+    const int64_t count = CeilDiv(signature_.units, units_);
+    if (Cut(0) && Cut(count - 1)) count_ = count;
+  }
+
+  // 1 if the operation is not to be cut.
+  int64_t count() const { return count_; }
+
+  // Empty unless the format describes that stripe with just the parts that it should have.
+  std::optional<Segment> Cut(int64_t index) const {
+    const Shape& whole = Subject(operation_).tensor.shape;
+    const int64_t first = index * units_ * layout_.unit;
+    const int64_t total = layout_.flat ? Elements(whole) : Rows(whole);
+    const int64_t length = std::min(units_ * layout_.unit, total - first);
+    Shape shape = {length, Cols(whole)};
+    if (layout_.flat) {
+      shape =
+          length % layout_.unit == 0 ? Shape{length / layout_.unit, layout_.unit} : Shape{length};
+    }
+    const QuantizedInfo info{Subject(operation_).scheme, {Subject(operation_).tensor.dtype, shape}};
+    const bool quantize = std::holds_alternative<QuantizeOp>(operation_);
+    const Operation part = quantize ? Operation(QuantizeOp{info}) : Operation(DequantizeOp{info});
+    const absl::StatusOr<Signature> signature = Describe(part);
+    Segment segment =
+        payload_.Whole({part, {}, Origin{whole, first * (layout_.flat ? 1 : Cols(whole))}});
+    if (!signature.ok() || !Narrow(segment.inputs, signature->inputs, index) ||
+        !Narrow(segment.outputs, signature->outputs, index)) {
+      return std::nullopt;
+    }
+    return segment;
+  }
+
+ private:
+  bool Narrow(std::vector<Stretch>& stretches, const std::vector<Part>& parts,
+              int64_t index) const {
+    for (Stretch& stretch : stretches) {
+      const int64_t step = units_ * stretch.part->unit_bytes;
+      if (step > 0) {
+        stretch.offset = index * step;
+        stretch.bytes = std::min(step, stretch.bytes - stretch.offset);
+      } else if (index > 0) {
+        // Every stripe carries this part, and progress counts it once.
+        stretch.reached = stretch.bytes;
+      }
+    }
+    return std::ranges::equal(stretches, parts, {}, &Stretch::bytes, &Part::bytes);
+  }
+
+  const Operation& operation_;
+  const Payload& payload_;
+  const Signature& signature_;
+  Layout layout_;
+  // In each stripe.
+  int64_t units_ = 0;
+  int64_t count_ = 1;
+};
+
+// What the stripes came to. Thread-safe.
+class Tally {
+ public:
+  void Add(int64_t index, const absl::StatusOr<Outcome>& outcome) {
+    const std::scoped_lock lock(mutex_);
+    if (!outcome.ok()) {
+      failures_.emplace(index, outcome.status());
+      return;
+    }
+    const Summary& stripe = outcome->summary;
+    if (index == 0) summary_.device = stripe.device;
+    summary_.queue += stripe.queue;
+    summary_.upload += stripe.upload;
+    summary_.kernel += stripe.kernel;
+    summary_.download += stripe.download;
+    for (const auto& [part, bytes] : stripe.part_bytes) summary_.part_bytes[part] += bytes;
+  }
+
+  // The first stripe's failure, which is the one that a single call would have met.
+  absl::StatusOr<Summary> Result(int64_t stripes) {
+    if (!failures_.empty()) return failures_.begin()->second;
+    summary_.total = absl::Now() - start_;
+    summary_.stripes = static_cast<int>(stripes);
+    return std::move(summary_);
+  }
+
+ private:
+  const absl::Time start_ = absl::Now();
+  std::mutex mutex_;
+  Summary summary_;
+  std::map<int64_t, absl::Status> failures_;
+};
+
+}  // namespace
+
+absl::StatusOr<Summary> RunInStripes(Connection& connection, const Operation& operation,
+                                     Payload& payload, const CallOptions& call) {
+  if (call.stripes < 0 || call.stripes > 256) {
+    return Invalid("stripes is ", call.stripes, "; it must be from 0 to 256");
+  }
+  const int workers = call.stripes > 0 ? call.stripes : connection.connections();
+  const Cutter cutter(operation, payload, workers);
+  Segment whole = payload.Whole({operation});
+  // One call saturates the bus by itself. A failure here shows again in Run.
+  const bool shared = cutter.count() > 1 && connection.FindShared(whole, payload, call).ok() &&
+                      whole.request.shared.size() == whole.inputs.size() + whole.outputs.size();
+  if (cutter.count() == 1 || shared) {
+    QUANTD_ASSIGN_OR_RETURN(Outcome outcome, connection.Run(whole, payload, call));
+    return std::move(outcome.summary);
+  }
+
+  std::atomic<int64_t> next = 0;
+  Tally tally;
+  const auto work = [&] {
+    // However one worker ends, there is nothing left for the others to start.
+    const absl::Cleanup close = [&] { next = cutter.count(); };
+    for (int64_t index = next++; index < cutter.count(); index = next++) {
+      std::optional<Segment> segment = cutter.Cut(index);
+      const absl::StatusOr<Outcome> outcome =
+          segment ? connection.Run(*segment, payload, call) : absl::InternalError("a bad stripe");
+      tally.Add(index, outcome);
+      if (!outcome.ok()) return;
+    }
+  };
+  std::vector<std::future<void>> helpers;
+  for (int i = 1; i < std::min<int64_t>(workers, cutter.count()); ++i) {
+    helpers.push_back(std::async(std::launch::async, work));
+  }
+  work();
+  for (auto& helper : helpers) helper.get();
+  return tally.Result(cutter.count());
+}
+
+}  // namespace quantd::client

@@ -1,0 +1,187 @@
+// Client's calls on resident weights.
+#include <absl/time/clock.h>
+
+#include "client/connection.h"
+#include "client/vector_sink.h"
+#include "common/status.h"
+#include "quantd/v1/quantizer.grpc.pb.h"
+
+namespace quantd {
+namespace client {
+
+struct Resident {
+  WeightsInfo info;
+  QuantizedTensor tensor;
+  std::vector<uint8_t> bias;
+  std::string handle;
+  // Held during an upload, so that callers who miss together do not all send the weights.
+  std::timed_mutex uploading;
+  std::atomic<int64_t> uploads = 0;
+
+  MemorySource NewSource() const {
+    QuantizedView view = tensor;
+    view.parts["bias"] = bias;
+    return MemorySource(std::move(view.parts));
+  }
+};
+
+namespace {
+
+// A matmul with more input and output than this goes over the connections for bulk work.
+constexpr int64_t kSmallBytes = 1 << 20;
+// Each miss after an upload means that someone dropped the weights in between.
+constexpr int kMostMisses = 8;
+
+std::shared_ptr<Resident> NewResident(QuantizedTensor tensor, const WeightsOptions& options) {
+  auto resident = std::make_shared<Resident>();
+  resident->info = {tensor.info, options.transpose};
+  resident->tensor = std::move(tensor);
+  if (options.bias) {
+    resident->info.bias = options.bias->info.dtype;
+    resident->bias.assign(options.bias->data.begin(), options.bias->data.end());
+  }
+  return resident;
+}
+
+// `run` takes the segment and its payload.
+template <class Run>
+absl::StatusOr<Outcome> Put(const PutWeightsOp& op, Source& source, Sink& sink,
+                            const CallOptions& call, const Run& run) {
+  QUANTD_ASSIGN_OR_RETURN(const Signature signature, WireSignature(op));
+  Payload payload(signature, source, sink, call);
+  QUANTD_RETURN_IF_ERROR(payload.Open());
+  Segment segment = payload.Whole({op});
+  return run(segment, payload);
+}
+
+// On the stream that missed them, and so on the same replica. `seen` is the count of uploads from
+// before that miss. Unless `insist`, another caller's upload since then is given its chance first.
+absl::Status PutAgain(Resident& weights, int64_t seen, bool insist, Exchange& exchange,
+                      const CallOptions& call) {
+  std::unique_lock lock(weights.uploading, std::defer_lock);
+  while (!lock.try_lock_for(std::chrono::milliseconds(10))) {
+    if (call.stop.stop_requested()) return absl::CancelledError("the call was cancelled");
+    if (absl::Now() >= call.deadline) return absl::DeadlineExceededError("Deadline Exceeded");
+  }
+  if (weights.uploads != seen && !insist) return absl::OkStatus();
+  const CallOptions quiet{call.deadline, call.stop};
+  const auto run = [&](Segment& segment, Payload& payload) {
+    return exchange.Run(segment, payload, quiet, false);
+  };
+  MemorySource source = weights.NewSource();
+  VectorSink sink;
+  QUANTD_RETURN_IF_ERROR(Put({weights.info}, source, sink, quiet, run).status());
+  ++weights.uploads;
+  return absl::OkStatus();
+}
+
+ResidentMatmulOp OpFor(const Resident& weights, const TensorInfo& x,
+                       const ResidentMatmulOptions& options) {
+  return {.handle = weights.handle,
+          .x = x,
+          .bias = options.bias ? std::optional(options.bias->info.dtype) : std::nullopt,
+          .output = options.output,
+          .reproducible = options.reproducible,
+          .report_missing = true};
+}
+
+absl::StatusOr<Summary> Multiply(Connection& connection, Resident& weights, const TensorView& x,
+                                 Sink& sink, const ResidentMatmulOptions& options,
+                                 const CallOptions& call) {
+  ResidentMatmulOp op = OpFor(weights, x.info, options);
+  QUANTD_ASSIGN_OR_RETURN(const Signature signature, WireSignature(weights.info, op));
+  std::map<std::string, ByteView> inputs = {{"x", x.data}};
+  if (x.info.dtype == DType::kI8) inputs["x_stats"] = options.x_stats;
+  if (options.bias) inputs["bias"] = options.bias->data;
+  MemorySource source(std::move(inputs));
+  Payload payload(signature, source, sink, call);
+  QUANTD_RETURN_IF_ERROR(payload.Open());
+  Segment segment = payload.Whole({std::move(op)});
+  const bool bulk = segment.inputs.back().bytes + segment.outputs[0].bytes > kSmallBytes;
+
+  Outcome outcome;
+  const auto attempt = [&](Exchange& exchange) -> absl::Status {
+    QUANTD_RETURN_IF_ERROR(connection.FindShared(segment, payload, call));
+    for (int misses = 0; misses < kMostMisses; ++misses) {
+      const int64_t seen = weights.uploads;
+      QUANTD_ASSIGN_OR_RETURN(outcome, exchange.Run(segment, payload, call, false));
+      if (!outcome.weights_missing) return absl::OkStatus();
+      QUANTD_RETURN_IF_ERROR(PutAgain(weights, seen, misses > 0, exchange, call));
+    }
+    return absl::NotFoundError("the server lost the weights as often as they were put");
+  };
+  QUANTD_RETURN_IF_ERROR(connection.WithMatmulStream(call, bulk, attempt));
+  return std::move(outcome.summary);
+}
+
+}  // namespace
+}  // namespace client
+
+const std::string& Weights::handle() const { return resident_->handle; }
+
+const QuantizedTensor& Weights::tensor() const { return resident_->tensor; }
+
+absl::StatusOr<TensorInfo> Weights::ResultOf(const TensorInfo& x,
+                                             const ResidentMatmulOptions& options) const {
+  QUANTD_ASSIGN_OR_RETURN(const Signature signature,
+                          WireSignature(resident_->info, client::OpFor(*resident_, x, options)));
+  return signature.outputs[0].tensor;
+}
+
+absl::StatusOr<Weights> Client::PutWeights(QuantizedTensor weights, const WeightsOptions& options,
+                                           const CallOptions& call) const {
+  auto resident = client::NewResident(std::move(weights), options);
+  const auto run = [&](auto& segment, auto& payload) {
+    return connection_->Run(segment, payload, call);
+  };
+  MemorySource source = resident->NewSource();
+  client::VectorSink sink;
+  QUANTD_ASSIGN_OR_RETURN(const client::Outcome outcome,
+                          client::Put({resident->info}, source, sink, call, run));
+  resident->handle = outcome.handle;
+  return Weights(std::move(resident));
+}
+
+absl::StatusOr<Weights> Client::PutWeights(const TensorView& values, const Scheme& scheme,
+                                           const WeightsOptions& options,
+                                           const CallOptions& call) const {
+  auto resident = client::NewResident({{scheme, values.info}, {}}, options);
+  const auto run = [&](auto& segment, auto& payload) {
+    return connection_->Run(segment, payload, call);
+  };
+  MemorySource source({{"values", values.data}, {"bias", resident->bias}});
+  client::VectorSink sink;
+  QUANTD_ASSIGN_OR_RETURN(const client::Outcome outcome,
+                          client::Put({resident->info, true, true}, source, sink, call, run));
+  resident->tensor.parts = std::move(sink.parts);
+  resident->handle = outcome.handle;
+  return Weights(std::move(resident));
+}
+
+absl::StatusOr<bool> Client::DropWeights(const Weights& weights, const CallOptions& call) const {
+  v1::DropWeightsRequest request;
+  v1::DropWeightsResponse reply;
+  request.set_handle(weights.handle());
+  QUANTD_RETURN_IF_ERROR(connection_->Unary(call, [&](const auto& channel, auto& context) {
+    return v1::Quantizer::NewStub(channel)->DropWeights(&context, request, &reply);
+  }));
+  return reply.found();
+}
+
+absl::StatusOr<Tensor> Client::Matmul(const Weights& weights, const TensorView& x,
+                                      const ResidentMatmulOptions& options,
+                                      const CallOptions& call) const {
+  client::VectorSink sink;
+  QUANTD_RETURN_IF_ERROR(
+      client::Multiply(*connection_, *weights.resident_, x, sink, options, call).status());
+  return Tensor{sink.last, std::move(sink.parts.at("y"))};
+}
+
+absl::StatusOr<Summary> Client::MatmulInto(const Weights& weights, const TensorView& x,
+                                           MutableByteView y, const ResidentMatmulOptions& options,
+                                           const CallOptions& call) const {
+  MemorySink sink({{"y", y}});
+  return client::Multiply(*connection_, *weights.resident_, x, sink, options, call);
+}
+
+}  // namespace quantd
