@@ -8,3 +8,7 @@ if(QUANTD_HAS_CUDA)
   target_sources(quantd_bench PRIVATE bridge_cuda.cc)
   target_link_libraries(quantd_bench PRIVATE quantd_cuda_kernels)
 endif()
+
+# The client against a server, beside bare gRPC.
+add_executable(quantd_wire bare.cc wire.cc)
+target_link_libraries(quantd_wire PRIVATE quantd_client quantd_proto)

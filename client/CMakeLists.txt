@@ -1,5 +1,5 @@
 add_library(quantd_client
-  channel.cc client.cc connection.cc exchange.cc io.cc payload.cc region.cc stripes.cc target.cc
+  channel.cc client.cc connection.cc exchange.cc io.cc merger.cc payload.cc region.cc stripes.cc target.cc
   transfer.cc weights.cc)
 add_library(quantd::client ALIAS quantd_client)
 target_include_directories(quantd_client PUBLIC include)

@@ -4,6 +4,7 @@
 #include <absl/time/clock.h>
 
 #include "common/status.h"
+#include "proto/eager.h"
 #include "proto/transport.h"
 
 namespace quantd::client {
@@ -75,7 +76,8 @@ absl::StatusOr<bool> Exchange::Pump(Sender& sender, Receiver& receiver, Payload&
   while (writing_ || reading_) {
     bool ok = false;
     // A stream's own deadline comes first, so that the server learns why it ended.
-    const bool* side = Next(ok, last ? absl::InfiniteFuture() : deadline);
+    const bool* side =
+        Next(ok, last ? absl::InfiniteFuture() : deadline, !last && sender.finished());
     if (side == nullptr) return absl::DeadlineExceededError("Deadline Exceeded");
     ended |= !ok;
     if (!ok) continue;
@@ -106,10 +108,13 @@ void Exchange::Read() {
   stream_->Read(&incoming_, &reading_);
 }
 
-const bool* Exchange::Next(bool& ok, absl::Time deadline) {
+const bool* Exchange::Next(bool& ok, absl::Time deadline, bool eager) {
   void* tag = nullptr;
   const gpr_timespec limit = wire::TimeIn(deadline - absl::Now());
-  if (queue_.AsyncNext(&tag, &ok, limit) != grpc::CompletionQueue::GOT_EVENT) return nullptr;
+  if (!(eager && wire::PollBriefly(queue_, &tag, &ok)) &&
+      queue_.AsyncNext(&tag, &ok, limit) != grpc::CompletionQueue::GOT_EVENT) {
+    return nullptr;
+  }
   *static_cast<bool*>(tag) = false;
   return static_cast<bool*>(tag);
 }

@@ -39,7 +39,7 @@ class Exchange {
   absl::Status Write(Sender& sender, bool last);
   void Read();
   // An operation's tag is the flag that says that it is outstanding. Null past the deadline.
-  const bool* Next(bool& ok, absl::Time deadline = absl::InfiniteFuture());
+  const bool* Next(bool& ok, absl::Time deadline, bool eager = false);
   void Cancel();
   // Cancels the stream if it has not ended by the deadline.
   absl::Status Finish(absl::Time deadline);

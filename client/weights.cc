@@ -2,6 +2,7 @@
 #include <absl/time/clock.h>
 
 #include "client/connection.h"
+#include "client/merger.h"
 #include "client/vector_sink.h"
 #include "common/status.h"
 #include "quantd/v1/quantizer.grpc.pb.h"
@@ -17,6 +18,7 @@ struct Resident {
   // Held during an upload, so that callers who miss together do not all send the weights.
   std::timed_mutex uploading;
   std::atomic<int64_t> uploads = 0;
+  Merger merger;
 
   MemorySource NewSource() const {
     QuantizedView view = tensor;
@@ -85,18 +87,22 @@ ResidentMatmulOp OpFor(const Resident& weights, const TensorInfo& x,
           .report_missing = true};
 }
 
-absl::StatusOr<Summary> Multiply(Connection& connection, Resident& weights, const TensorView& x,
-                                 Sink& sink, const ResidentMatmulOptions& options,
-                                 const CallOptions& call) {
-  ResidentMatmulOp op = OpFor(weights, x.info, options);
-  QUANTD_ASSIGN_OR_RETURN(const Signature signature, WireSignature(weights.info, op));
+absl::StatusOr<Signature> SignatureFor(const Resident& weights, const TensorInfo& x,
+                                       const ResidentMatmulOptions& options) {
+  return WireSignature(weights.info, OpFor(weights, x, options));
+}
+
+absl::StatusOr<Summary> Send(Connection& connection, Resident& weights, const Signature& signature,
+                             const TensorView& x, MutableByteView y,
+                             const ResidentMatmulOptions& options, const CallOptions& call) {
+  MemorySink sink({{"y", y}});
   std::map<std::string, ByteView> inputs = {{"x", x.data}};
   if (x.info.dtype == DType::kI8) inputs["x_stats"] = options.x_stats;
   if (options.bias) inputs["bias"] = options.bias->data;
   MemorySource source(std::move(inputs));
   Payload payload(signature, source, sink, call);
   QUANTD_RETURN_IF_ERROR(payload.Open());
-  Segment segment = payload.Whole({std::move(op)});
+  Segment segment = payload.Whole({OpFor(weights, x.info, options)});
   const bool bulk = segment.inputs.back().bytes + segment.outputs[0].bytes > kSmallBytes;
 
   Outcome outcome;
@@ -114,6 +120,26 @@ absl::StatusOr<Summary> Multiply(Connection& connection, Resident& weights, cons
   return std::move(outcome.summary);
 }
 
+absl::StatusOr<Summary> Multiply(Connection& connection, Resident& weights,
+                                 const Signature& signature, const TensorView& x, MutableByteView y,
+                                 const ResidentMatmulOptions& options, const CallOptions& call) {
+  // Rows that stand alone, in buffers of the right size, and a call with nothing of its own.
+  const int64_t x_bytes = signature.inputs.back().bytes();
+  const int64_t y_bytes = signature.outputs[0].bytes();
+  if (options.reproducible || signature.whole || signature.inputs.size() > 1 || x_bytes == 0 ||
+      x_bytes != std::ssize(x.data) || y_bytes != std::ssize(y) ||
+      x_bytes + y_bytes > kSmallBytes || call.stop.stop_possible() || call.progress ||
+      !call.metadata.empty()) {
+    return Send(connection, weights, signature, x, y, options, call);
+  }
+  const Merger::Matmul own{&connection, x, signature.outputs[0].tensor.dtype, y, call.deadline};
+  return weights.merger.Run(own, [&](const Merger::Matmul& matmul) -> absl::StatusOr<Summary> {
+    if (&matmul == &own) return Send(connection, weights, signature, x, y, options, call);
+    QUANTD_ASSIGN_OR_RETURN(const Signature joint, SignatureFor(weights, matmul.x.info, options));
+    return Send(connection, weights, joint, matmul.x, matmul.y, options, {matmul.deadline});
+  });
+}
+
 }  // namespace
 }  // namespace client
 
@@ -123,8 +149,7 @@ const QuantizedTensor& Weights::tensor() const { return resident_->tensor; }
 
 absl::StatusOr<TensorInfo> Weights::ResultOf(const TensorInfo& x,
                                              const ResidentMatmulOptions& options) const {
-  QUANTD_ASSIGN_OR_RETURN(const Signature signature,
-                          WireSignature(resident_->info, client::OpFor(*resident_, x, options)));
+  QUANTD_ASSIGN_OR_RETURN(const Signature signature, client::SignatureFor(*resident_, x, options));
   return signature.outputs[0].tensor;
 }
 
@@ -171,17 +196,25 @@ absl::StatusOr<bool> Client::DropWeights(const Weights& weights, const CallOptio
 absl::StatusOr<Tensor> Client::Matmul(const Weights& weights, const TensorView& x,
                                       const ResidentMatmulOptions& options,
                                       const CallOptions& call) const {
+  client::Resident& resident = *weights.resident_;
+  QUANTD_ASSIGN_OR_RETURN(const Signature signature,
+                          client::SignatureFor(resident, x.info, options));
+  const Part& part = signature.outputs[0];
   client::VectorSink sink;
+  QUANTD_RETURN_IF_ERROR(sink.Open(part));
+  const MutableByteView y(sink.Receive(part, 0, part.bytes()), part.bytes());
   QUANTD_RETURN_IF_ERROR(
-      client::Multiply(*connection_, *weights.resident_, x, sink, options, call).status());
-  return Tensor{sink.last, std::move(sink.parts.at("y"))};
+      client::Multiply(*connection_, resident, signature, x, y, options, call).status());
+  return Tensor{part.tensor, std::move(sink.parts.at(part.name))};
 }
 
 absl::StatusOr<Summary> Client::MatmulInto(const Weights& weights, const TensorView& x,
                                            MutableByteView y, const ResidentMatmulOptions& options,
                                            const CallOptions& call) const {
-  MemorySink sink({{"y", y}});
-  return client::Multiply(*connection_, *weights.resident_, x, sink, options, call);
+  client::Resident& resident = *weights.resident_;
+  QUANTD_ASSIGN_OR_RETURN(const Signature signature,
+                          client::SignatureFor(resident, x.info, options));
+  return client::Multiply(*connection_, resident, signature, x, y, options, call);
 }
 
 }  // namespace quantd

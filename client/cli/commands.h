@@ -8,7 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "client/cli/checkpoint.h"
+#include "client/cli/output.h"
+#include "client/cli/selection.h"
 #include "quantd/client.h"
 
 namespace quantd::cli {
@@ -25,20 +26,29 @@ absl::Status Info(const Server& server);
 
 struct QuantizeArgs {
   std::string in;
-  std::string out;
+  OutputOptions output;
   Scheme scheme;
-  std::vector<std::string> include;
-  std::vector<std::string> exclude;
+  Filters filters;
   bool skip_error = false;
 };
 absl::Status Quantize(const Server& server, const QuantizeArgs& args);
 
 struct DequantizeArgs {
   std::string in;
-  std::string out;
+  OutputOptions output;
   ReadHints hints;
 };
 absl::Status Dequantize(const Server& server, const DequantizeArgs& args);
+
+struct CompareArgs {
+  std::string in;
+  std::vector<Scheme> schemes;
+  Filters filters;
+  int jobs = OutputOptions().jobs;
+  int worst = 3;
+  bool json = false;
+};
+absl::Status Compare(const Server& server, const CompareArgs& args);
 
 struct MatmulArgs {
   std::string weights;

@@ -103,7 +103,7 @@ class Recognizer {
     const bool is_gptq = codes[1] == n;
     Require(Matrix(prefix + "qzeros").shape[1] * 8 == n && (is_gptq || codes[1] * 8 == n),
             "only 4-bit GPTQ and AWQ's gemm packing can be read");
-    const json config = Config();
+    const json& config = Config();
     const int group = config.value("group_size", 0);
     if (!is_gptq) {
       const Awq* hint = Hint<Awq>();
@@ -173,7 +173,11 @@ class Recognizer {
 
   Recognized Mlx(const std::string& name) const {
     const Affine* hint = Hint<Affine>();
-    const json config = Config();
+    json config = Config();
+    // A model may give a layer settings of its own.
+    const json own = config.value(std::string(absl::StripSuffix(name, ".weight")), json());
+    if (own.is_object()) config.update(own);
+    Require(config.value("mode", "affine") == "affine", "only MLX's affine mode can be read");
     const Affine scheme =
         hint != nullptr ? *hint : Affine{config.value("bits", 0), config.value("group_size", 0)};
     Require(scheme.bits != 0, "an MLX file does not record its bits and group size; give them as ",
@@ -190,7 +194,12 @@ class Recognizer {
   }
 
   // The quantization settings that lie beside the file, if any do.
-  json Config() const {
+  const json& Config() const {
+    if (!config_) config_ = ReadConfig();
+    return *config_;
+  }
+
+  json ReadConfig() const {
     const std::filesystem::path directory = std::filesystem::path(file_.path).parent_path();
     for (const char* name : {"quantize_config.json", "quant_config.json", "config.json"}) {
       std::ifstream stream(directory / name);
@@ -198,7 +207,9 @@ class Recognizer {
       json config = json::parse(stream, nullptr, false);
       Require(config.is_object(), (directory / name).string(), " is not a JSON object");
       if (!absl::StartsWith(name, "config")) return config;
-      return config.value("quantization_config", config.value("quantization", json::object()));
+      for (const char* key : {"quantization", "quantization_config"}) {
+        if (config[key].is_object()) return config[key];
+      }
     }
     return json::object();
   }
@@ -236,6 +247,7 @@ class Recognizer {
   const SafetensorsFile& file_;
   const std::optional<Scheme>& hint_;
   std::map<std::string, absl::StatusOr<Recognized>> found_;
+  mutable std::optional<json> config_;
 };
 
 }  // namespace

@@ -35,22 +35,60 @@ void AddDType(CLI::App& command, std::optional<DType>& target, const std::string
 
 constexpr const char* kHintHelp = "What a file from another library does not record";
 
+void AddFilters(CLI::App& command, Filters& filters) {
+  command.add_option("--include", filters.include, "Quantize these tensors only")
+      ->type_name("REGEX")
+      ->allow_extra_args(false);
+  command.add_option("--exclude", filters.exclude, "Leave these tensors as they are")
+      ->type_name("REGEX")
+      ->allow_extra_args(false);
+}
+
+void AddJobs(CLI::App& command, int& jobs) {
+  command.add_option("--jobs", jobs, "Tensors at a time")
+      ->check(CLI::Range(1, 256))
+      ->capture_default_str();
+}
+
+void AddOutput(CLI::App& command, OutputOptions& output) {
+  command.add_option("OUT", output.path, "The file or the directory to write")->required();
+  command.add_flag("--dry-run", output.dry_run, "Show the plan and the size; needs no server");
+  command.add_option("--shard-mib", output.shard_mib, "A directory's shards are cut at this size")
+      ->check(CLI::Range(1, 1 << 24))
+      ->capture_default_str();
+  AddJobs(command, output.jobs);
+}
+
+constexpr const char* kInputHelp = "A safetensors file, or a Hugging Face model's directory";
+
 void Define(CLI::App& command, QuantizeArgs& args) {
-  command.add_option("IN", args.in, "A safetensors file")->required();
-  command.add_option("OUT", args.out, "The file to write")->required();
+  command.add_option("IN", args.in, kInputHelp)->required();
+  AddOutput(command, args.output);
   AddScheme(command, args.scheme, "Such as affine:bits=4,group=64 or nf4")->required();
-  command.add_option("--include", args.include, "Quantize these tensors only, whatever their rank")
-      ->type_name("REGEX")
-      ->allow_extra_args(false);
-  command.add_option("--exclude", args.exclude, "Leave these tensors as they are")
-      ->type_name("REGEX")
-      ->allow_extra_args(false);
+  AddFilters(command, args.filters);
   command.add_flag("--skip-error", args.skip_error, "Do not dequantize again to measure the error");
 }
 
+void Define(CLI::App& command, CompareArgs& args) {
+  command.add_option("IN", args.in, kInputHelp)->required();
+  const auto parse = [&args](const std::string& spec) {
+    return args.schemes.emplace_back(format::ParseSpec(spec));
+  };
+  AddParsed(command, "--scheme", std::ignore, parse, "Give it once for each scheme")
+      ->type_name("SPEC")
+      ->trigger_on_parse()
+      ->required();
+  AddFilters(command, args.filters);
+  AddJobs(command, args.jobs);
+  command.add_option("--worst", args.worst, "Layers to show for each scheme")
+      ->check(CLI::NonNegativeNumber)
+      ->capture_default_str();
+  command.add_flag("--json", args.json, "Print JSON, with every layer");
+}
+
 void Define(CLI::App& command, DequantizeArgs& args) {
-  command.add_option("IN", args.in, "A safetensors file with quantized tensors")->required();
-  command.add_option("OUT", args.out, "The file to write")->required();
+  command.add_option("IN", args.in, kInputHelp)->required();
+  AddOutput(command, args.output);
   AddScheme(command, args.hints.scheme, kHintHelp);
   AddDType(command, args.hints.dtype, "f32, f16 or bf16, for formats whose scales do not fix it");
 }
@@ -122,8 +160,9 @@ void DefineConnection(CLI::App& app, ClientOptions& options) {
 }
 
 int Main(int argc, char** argv) {
-  CLI::App app("Quantizes, dequantizes and multiplies safetensors files on a quantd server.",
-               "quantctl");
+  CLI::App app(
+      "Quantizes, dequantizes and multiplies safetensors files and models on a quantd server.",
+      "quantctl");
   app.set_version_flag("--version", "quantctl " QUANTD_VERSION);
   app.require_subcommand(1)->fallthrough();
   ClientOptions options;
@@ -143,8 +182,9 @@ int Main(int argc, char** argv) {
     });
   };
   app.add_subcommand("info", "Show the server's devices, schemes and limits");
-  add("quantize", "Quantize a file's matrices", Quantize);
-  add("dequantize", "Restore a file's quantized tensors", Dequantize);
+  add("quantize", "Quantize a file's matrices, or a model", Quantize);
+  add("dequantize", "Restore a quantized file or model", Dequantize);
+  add("compare", "Show the size and the error of several schemes", Compare);
   add("matmul", "Multiply activations by quantized weights", Matmul);
   add("bench", "Measure a server's throughput and latency", Bench);
   try {

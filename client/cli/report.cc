@@ -43,6 +43,18 @@ void PrintTable(const std::string& align, const std::vector<Row>& rows) {
   }
 }
 
+void PrintList(const Row& head, const std::vector<Row>& rows) {
+  if (rows.empty()) return;
+  std::vector<Row> table = {head};
+  table.insert(table.end(), rows.begin(), rows.end());
+  PrintTable("ll", table);
+  std::cout << '\n' << std::flush;
+}
+
+double BitsEach(int64_t bytes, int64_t elements) {
+  return 8 * static_cast<double>(bytes) / static_cast<double>(std::max<int64_t>(elements, 1));
+}
+
 std::string FormatBytes(int64_t bytes) {
   if (bytes < 1024) return absl::StrCat(bytes, " B");
   auto size = static_cast<double>(bytes) / 1024;
@@ -67,21 +79,23 @@ ProgressBar::~ProgressBar() {
 }
 
 CallOptions ProgressBar::Track(CallOptions call, const std::string& label, int64_t work) {
-  const auto before = static_cast<double>(std::exchange(assigned_, assigned_ + work));
   if (!visible_) return call;
-  call.progress = [this, label, before, work](const Progress& progress) {
+  call.progress = [this, label, work, counted = 0.0](const Progress& progress) mutable {
     const auto moved = static_cast<double>(progress.bytes_sent + progress.bytes_received);
     const auto all = static_cast<double>(progress.bytes_to_send + progress.bytes_to_receive);
-    Draw(label, (before + static_cast<double>(work) * moved / std::max(all, 1.0)) /
-                    std::max(static_cast<double>(total_), 1.0));
+    const double now = static_cast<double>(work) * moved / std::max(all, 1.0);
+    Advance(label, now - std::exchange(counted, now));
   };
   return call;
 }
 
-void ProgressBar::Draw(const std::string& label, double done) {
+void ProgressBar::Advance(const std::string& label, double work) {
   constexpr size_t kCells = 30;
+  const std::scoped_lock lock(mutex_);
+  done_ += work;
   if (absl::Now() - drawn_ < absl::Milliseconds(50)) return;
   drawn_ = absl::Now();
+  const double done = done_ / std::max(static_cast<double>(total_), 1.0);
   std::string bar(static_cast<size_t>(done * kCells), '#');
   bar.resize(kCells, '-');
   const std::string line = absl::StrFormat("[%s] %3.0f%% %s", bar, done * 100, Printable(label));

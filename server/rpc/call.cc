@@ -56,7 +56,10 @@ absl::Status Call::Loop() {
     if (awaited) {
       QUANTD_RETURN_IF_ERROR(session.idle() && !stream_.writing() ? CheckIdle() : CheckStall());
     }
-    stream_.Wait(std::min(session.deadline(), Clock::now() + kTick));
+    // A caller of matmuls usually follows one with the next.
+    const bool eager =
+        rpc_ == wire::Rpc::kQuantizedMatmul && session.idle() && Waited() < absl::Microseconds(100);
+    stream_.Wait(std::min(session.deadline(), Clock::now() + kTick), eager);
   }
   return absl::CancelledError("the call was cancelled");
 }

@@ -53,7 +53,8 @@ class Stream {
   int64_t progress() const { return progress_; }
 
   // Blocks until any of the above may have changed, or until the time given.
-  void Wait(Clock::time_point until = Clock::time_point::max());
+  // It is `eager` where that is likely to be within microseconds.
+  void Wait(Clock::time_point until = Clock::time_point::max(), bool eager = false);
 
   // Sends the status and waits for the call's end. Returns the code that the client saw.
   absl::StatusCode Finish(const absl::Status& status);

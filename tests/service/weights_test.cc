@@ -144,6 +144,42 @@ TEST_F(WeightsTest, OneCallersBadInputOrDeadlineSparesItsBatch) {
   EXPECT_TRUE(good.get().ok());
 }
 
+TEST_F(WeightsTest, ManyCallersOfOneClientShareMessagesButNotTheirErrors) {
+  StartWithMetrics();
+  Open();
+  const Weights weights = Put("int8");
+  for (const bool with_bad : {false, true}) {
+    std::vector<Tensor> inputs(40);
+    std::vector<Tensor> expected;
+    for (Tensor& x : inputs) {
+      x = Gaussian(DType::kF16, {1 + static_cast<int64_t>(random_() % 2), 1, 256}, random_);
+      expected.push_back(Must(server_->client().Matmul(weights, x)));
+    }
+    if (with_bad) inputs.back() = Filled(DType::kF16, {1, 256}, NAN);
+    const int64_t before = Stats().hits;
+    Close();
+    std::vector<std::future<absl::StatusOr<Tensor>>> calls;
+    calls.reserve(inputs.size());
+    for (const Tensor& x : inputs) {
+      calls.push_back(
+          std::async(std::launch::async, [&] { return server_->client().Matmul(weights, x); }));
+    }
+    EXPECT_TRUE(Waiting(7));
+    const CallOptions hurried{.deadline = absl::Now() + absl::Milliseconds(300)};
+    EXPECT_TRUE(
+        absl::IsDeadlineExceeded(server_->client().Matmul(weights, x_, {}, hurried).status()));
+    Open();
+    for (size_t i = 0; i < calls.size(); ++i) {
+      if (with_bad && i == calls.size() - 1) {
+        EXPECT_TRUE(IsInvalid(calls[i].get(), "x[0, 0]"));
+      } else {
+        EXPECT_TRUE(SameBytes(Must(calls[i].get()).data, expected[i].data));
+      }
+    }
+    EXPECT_TRUE(with_bad || Stats().hits - before < 40);
+  }
+}
+
 TEST_F(WeightsTest, ASmallMatmulPassesBulkWorkThatFillsThePool) {
   options_.engine.backend.pool_bytes = options_.engine.backend.slot_bytes;
   Start();

@@ -112,7 +112,8 @@ struct Summary {
   absl::Duration total;
   // The bytes of each output part. Only a ragged part can be shorter than Describe says.
   std::map<std::string, int64_t> part_bytes;
-  // How many matmuls, this one among them, were computed as one.
+  // How many matmuls, this one among them, were computed as one. Those that another client has
+  // joined count as one.
   int batch_size = 1;
   // The pieces that the tensor was cut into. `device` served the first.
   int stripes = 1;

@@ -1,0 +1,16 @@
+"""The client of quantd, a service that quantizes, dequantizes and multiplies tensors."""
+
+from quantd._channels import Tls
+from quantd._client import Client, ServerInfo
+from quantd._errors import InvalidArgumentError, QuantdError
+from quantd._values import QuantizedTensor, Weights
+
+__all__ = [
+    "Client",
+    "InvalidArgumentError",
+    "QuantdError",
+    "QuantizedTensor",
+    "ServerInfo",
+    "Tls",
+    "Weights",
+]

@@ -1,0 +1,128 @@
+"""Operations on streams: a stream of their own, or one that stays open."""
+
+import queue
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+import numpy as np
+
+from quantd import _frames
+from quantd._arrays import Buffer, Bytes
+from quantd._errors import QuantdError
+from quantd._schema import Message, message_class
+
+Headers = list[tuple[str, str]]
+
+
+@dataclass
+class Operation:
+    """`request` has the header. Outputs go into `into`, or else into new memory."""
+
+    request: Message
+    first: dict[str, Bytes]
+    abreast: dict[str, Bytes]
+    into: dict[str, Bytes] = field(default_factory=dict)
+
+    def messages(self) -> Iterator[bytes]:
+        return _frames.encode(self.request.SerializeToString(), self.first, self.abreast)
+
+
+@dataclass
+class Outcome:
+    outputs: dict[str, Buffer]
+    handle: str = ""
+    weights_missing: bool = False
+
+
+def _receive(replies: Iterator[bytes], operation: Operation) -> Outcome:
+    reply = message_class("Response")()
+    rooms = dict(operation.into)
+    done: dict[str, int] = {}
+    for message in replies:
+        fields, chunks = _frames.decode(message)
+        if fields:
+            reply.MergeFromString(fields)
+            for part in reply.header.parts:
+                if part.name not in rooms:
+                    rooms[part.name] = np.empty(part.bytes, np.uint8)
+                done.setdefault(part.name, 0)
+        for name, offset, data in chunks:
+            if done.get(name) != offset or offset + len(data) > rooms[name].size:
+                raise QuantdError(f"the server sent an unexpected chunk of '{name}'", "DATA_LOSS")
+            done[name] += len(data)
+            rooms[name][offset : done[name]] = np.frombuffer(data, np.uint8)
+        if reply.weights_missing or reply.HasField("summary"):
+            break
+    else:
+        raise QuantdError("the reply ended without a summary", "DATA_LOSS")
+    outputs = {}
+    for part in reply.header.parts:
+        if done[part.name] != rooms[part.name].size and not part.ragged:
+            raise QuantdError(f"the server sent too little of '{part.name}'", "DATA_LOSS")
+        outputs[part.name] = Buffer.of_part(part, rooms[part.name][: done[part.name]])
+    return Outcome(outputs, reply.summary.handle, reply.weights_missing)
+
+
+def _open(
+    channel: grpc.Channel, rpc: str, messages: Iterator[bytes], headers: Headers, left: float | None
+) -> Any:
+    method: Any = channel.stream_stream(f"/quantd.v1.Quantizer/{rpc}")
+    return method(messages, timeout=left, metadata=headers)
+
+
+def run_alone(
+    channel: grpc.Channel, rpc: str, operation: Operation, headers: Headers, left: float | None
+) -> Outcome:
+    call = _open(channel, rpc, operation.messages(), headers, left)
+    try:
+        outcome = _receive(call, operation)
+        # Waits for the status, so that the server counts a success.
+        call.code()
+        return outcome
+    finally:
+        call.cancel()
+
+
+def _chain(work: "queue.SimpleQueue[Iterable[bytes] | None]") -> Iterator[bytes]:
+    for messages in iter(work.get, None):
+        yield from messages
+
+
+class MatmulStream:
+    """A QuantizedMatmul stream for one caller at a time. Any failure ends it."""
+
+    def __init__(self, channel: grpc.Channel, headers: Headers) -> None:
+        self.opened = time.monotonic()
+        self._work: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
+        self._call = _open(channel, "QuantizedMatmul", _chain(self._work), headers, None)
+
+    def run(self, operation: Operation, left: float | None) -> Outcome:
+        timer = None if left is None else threading.Timer(left, self._call.cancel)
+        if timer is not None:
+            operation.request.options.timeout_seconds = left
+            timer.start()
+        self._work.put(operation.messages())
+        try:
+            return _receive(self._call, operation)
+        except BaseException:
+            self._call.cancel()
+            raise
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def close(self) -> None:
+        """Gives the server a moment to end the stream, so that it counts a success."""
+        timer = threading.Timer(0.1, self._call.cancel)
+        timer.start()
+        self._work.put(None)
+        self._call.code()
+        timer.cancel()
+
+    def __del__(self) -> None:
+        # Frees gRPC's thread that waits for more requests.
+        self._work.put(None)
