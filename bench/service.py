@@ -117,7 +117,7 @@ def main() -> None:
     parser.add_argument("--bin", type=Path, default=Path(__file__).parents[1] / "build/bin")
     parser.add_argument("--backend", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--mib", type=int, default=2048, help="of f16; a multiple of 32")
-    parser.add_argument("--connections", type=int, default=min(max(cores // 2, 2), 8))
+    parser.add_argument("--connections", type=int, default=min(max(cores // 4, 2), 4))
     parser.add_argument("--json", type=Path, help="write the results here")
     arguments = parser.parse_args()
     mib, connections, wire = arguments.mib, arguments.connections, arguments.bin / "quantd_wire"

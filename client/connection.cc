@@ -58,7 +58,7 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(ClientOptions opt
   }
   if (options.connections == 0) {
     options.connections =
-        std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 2, 8);
+        std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 4, 2, 4);
   }
   if (!options.token.empty() && !options.token_file.empty()) {
     return Invalid("a token and a token file are both given");

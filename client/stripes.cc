@@ -124,7 +124,8 @@ absl::StatusOr<Summary> RunInStripes(Connection& connection, const Operation& op
   if (call.stripes < 0 || call.stripes > 256) {
     return Invalid("stripes is ", call.stripes, "; it must be from 0 to 256");
   }
-  const int workers = call.stripes > 0 ? call.stripes : connection.connections();
+  // With two on a connection, one can use the socket while the other copies.
+  const int workers = call.stripes > 0 ? call.stripes : 2 * connection.connections();
   const Cutter cutter(operation, payload, workers);
   Segment whole = payload.Whole({operation});
   // One call saturates the bus by itself. A failure here shows again in Run.

@@ -150,7 +150,8 @@ void DefineConnection(CLI::App& app, ClientOptions& options) {
   add_tls("--tls-server-name", &TlsOptions::server_name, "The name in the server's certificate");
   app.add_option("--token-file", options.token_file,
                  "A file with a bearer token; or set QUANTD_TOKEN");
-  app.add_option("--connections", options.connections, "To each server; by default half the cores")
+  app.add_option("--connections", options.connections,
+                 "To each server; by default 2 to 4, by the cores")
       ->check(CLI::Range(1, 256));
   app.add_option_function<double>(
          "--retry-timeout",

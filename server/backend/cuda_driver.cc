@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <array>
+#include <chrono>
 
 #include "common/status.h"
 #include "kernels/cuda/kernels.h"
@@ -156,10 +157,13 @@ class CudaDriver : public Driver {
   absl::StatusOr<Phases> Execute(int lane_index, const Work& work) override {
     const Lane& lane = lanes_[lane_index];
     QUANTD_RETURN_IF_ERROR(Select());
+    const auto start = std::chrono::steady_clock::now();
     const absl::Status enqueued = Enqueue(lane, work);
     const absl::Status ran = Check(cudaStreamSynchronize(lane.stream.get()), "running a task");
     QUANTD_RETURN_IF_ERROR(ran);
     QUANTD_RETURN_IF_ERROR(enqueued);
+    const std::chrono::duration<double> whole = std::chrono::steady_clock::now() - start;
+    if (!work.split_phases) return Phases{.kernel = whole.count()};
     std::array<float, 3> milliseconds{};
     for (size_t i = 0; i < milliseconds.size(); ++i) {
       QUANTD_RETURN_IF_ERROR(Check(
@@ -194,6 +198,7 @@ class CudaDriver : public Driver {
     cudaStream_t stream = lane.stream.get();
     auto* mirror = work.mirror != nullptr ? work.mirror : static_cast<uint8_t*>(lane.mirror.get());
     const auto mark = [&](int i) {
+      if (!work.split_phases) return absl::OkStatus();
       return Check(cudaEventRecord(lane.marks[i].get(), stream), "recording an event");
     };
     const auto upload = [&](const DirectCopy& in) {

@@ -52,6 +52,8 @@ struct Work {
   // Their host memory must have been pinned.
   std::vector<DirectCopy> uploads = {};
   std::vector<DirectCopy> downloads = {};
+  // If not set, the copies may count as kernel time. To tell them apart costs a GPU microseconds.
+  bool split_phases = true;
 };
 
 // Thread-safe, except that each lane has one caller at a time.

@@ -249,7 +249,8 @@ void Express::Run(Batch batch) {
        .download_begin = slot.fault,
        .download_end = slot.end,
        .bind = [&](uint8_t* mirror) { return TaskFor(first, rows, slot, mirror); },
-       .scratch = scratch_.get()});
+       .scratch = scratch_.get(),
+       .split_phases = false});
 
   const auto fault = format::LoadAligned<format::Fault>(slot_.get() + slot.fault);
   if (phases.ok() && fault.any()) {

@@ -163,7 +163,7 @@ TEST_F(QuantctlTest, NamesWhatIsWrongWithAFile) {
     EXPECT_TRUE(Run("quantize in out --scheme affine").With(1, text));
   }
   EXPECT_TRUE(Run("dequantize missing out").With(1, "cannot open 'missing'"));
-  EXPECT_TRUE(Run("dequantize . out").With(1, "is a directory"));
+  EXPECT_TRUE(Run("dequantize . out").With(1, "has no safetensors file"));
   EXPECT_TRUE(Run("dequantize model out").With(1, "holds no quantized tensor"));
 }
 

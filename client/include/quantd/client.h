@@ -67,7 +67,7 @@ struct CallOptions {
   std::stop_token stop = {};
   // Called after each message, never twice at once.
   std::function<void(const Progress&)> progress = nullptr;
-  // The most streams that a large Quantize or Dequantize uses at once; 0 for one on each
+  // The most streams that a large Quantize or Dequantize uses at once; 0 for two on each
   // connection. With 1, the source is read and the sink is written in order.
   int stripes = 0;
   // Headers, such as "traceparent" or "x-request-id", which the server logs. A call that has any
@@ -157,7 +157,7 @@ struct ClientOptions {
   std::string token = {};
   std::string token_file = {};
   // The most connections to each server for bulk work, and as many again for resident matmuls. They
-  // open as they are needed. 0 is half the cores, from 2 to 8.
+  // open as they are needed. 0 is a quarter of the cores, from 2 to 4.
   int connections = 0;
   // How long after its first failure a call is tried again, within its deadline.
   absl::Duration retry_timeout = absl::Seconds(5);

@@ -65,8 +65,8 @@ class Client:
     """A connection to one or more servers. Thread-safe; make one and share it.
 
     `address` is HOST:PORT, several with commas between them, unix:PATH, or any gRPC target.
-    `connections` bounds those to each server for bulk work; by default it is half the cores, from
-    2 to 8. A failed call is tried again for `retry_timeout` seconds.
+    `connections` bounds those to each server for bulk work; by default it is 2 to 4, by the
+    cores. A failed call is tried again for `retry_timeout` seconds.
 
     Every call takes NumPy arrays or PyTorch tensors, and gives the same kind on the same device.
     `timeout` is in seconds, for the whole call, and `metadata` has headers such as "traceparent".
@@ -83,7 +83,7 @@ class Client:
         retry_timeout: float = 5.0,
     ) -> None:
         if connections is None:
-            connections = min(max((os.cpu_count() or 1) // 2, 2), 8)
+            connections = min(max((os.cpu_count() or 1) // 4, 2), 4)
         if not 1 <= connections <= 256:
             raise InvalidArgumentError(f"connections is {connections}; it must be from 1 to 256")
         channels = Channels(address, tls, token, token_file)
