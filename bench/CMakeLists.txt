@@ -12,3 +12,4 @@ endif()
 # The client against a server, beside bare gRPC.
 add_executable(quantd_wire bare.cc wire.cc)
 target_link_libraries(quantd_wire PRIVATE quantd_client quantd_proto)
+quantd_unity(quantd_wire 2)

@@ -19,6 +19,7 @@ from typing import Any
 
 import grpc
 import numpy as np
+
 import quantd
 from quantd._channels import OPTIONS
 

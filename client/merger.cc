@@ -14,7 +14,7 @@ constexpr int kMostInFlight = 8;
 // Of x and y together, so that the joint matmul is still a small one.
 constexpr size_t kMostBytes = 512 << 10;
 
-size_t SizeOf(const Merger::Matmul& matmul) { return matmul.x.data.size() + matmul.y.size(); }
+size_t BytesOf(const Merger::Matmul& matmul) { return matmul.x.data.size() + matmul.y.size(); }
 
 }  // namespace
 
@@ -56,14 +56,14 @@ absl::StatusOr<Summary> Merger::Run(const Matmul& matmul, const Send& send) {
 
 Merger::Group Merger::TakeAlike(const Matmul& first) {
   Group group;
-  size_t bytes = SizeOf(first);
+  size_t bytes = BytesOf(first);
   std::erase_if(queue_, [&](const std::shared_ptr<Waiter>& waiter) {
     const Matmul& other = waiter->matmul;
     if (other.connection != first.connection || other.x.info.dtype != first.x.info.dtype ||
-        other.output != first.output || bytes + SizeOf(other) > kMostBytes) {
+        other.output != first.output || bytes + BytesOf(other) > kMostBytes) {
       return false;
     }
-    bytes += SizeOf(other);
+    bytes += BytesOf(other);
     waiter->state = Waiter::State::kTaken;
     group.push_back(waiter);
     return true;

@@ -50,8 +50,8 @@ class Cutter {
     const bool quantize = std::holds_alternative<QuantizeOp>(operation_);
     const Operation part = quantize ? Operation(QuantizeOp{info}) : Operation(DequantizeOp{info});
     const absl::StatusOr<Signature> signature = Describe(part);
-    Segment segment =
-        payload_.Whole({part, {}, Origin{whole, first * (layout_.flat ? 1 : Cols(whole))}});
+    Segment segment = payload_.Whole({part});
+    segment.request.origin = Origin{whole, first * (layout_.flat ? 1 : Cols(whole))};
     if (!signature.ok() || !Narrow(segment.inputs, signature->inputs, index) ||
         !Narrow(segment.outputs, signature->outputs, index)) {
       return std::nullopt;

@@ -2,3 +2,4 @@ add_library(quantd_common credentials.cc files.cc local_socket.cc request.cc)
 target_link_libraries(quantd_common PUBLIC
   quantd_format quantd_internal absl::cord absl::status absl::statusor absl::strings
   absl::synchronization absl::time PRIVATE OpenSSL::Crypto)
+quantd_unity(quantd_common 16)

@@ -1,19 +1,19 @@
-"""Sums up a GoogleTest JSON report in one line."""
+"""Sums up JUnit reports in one line."""
 
 import collections
-import json
 import sys
-from pathlib import Path
+from xml.etree import ElementTree
 
 
 def main() -> None:
     counts: collections.Counter[str] = collections.Counter()
-    for suite in json.loads(Path(sys.argv[1]).read_text())["testsuites"]:
-        for test in suite["testsuite"]:
-            if test.get("failures"):
+    for path in sys.argv[1:]:
+        for test in ElementTree.parse(path).iter("testcase"):
+            notes = {child.tag for child in test}
+            if notes & {"failure", "error"}:
                 counts["failed"] += 1
             else:
-                counts["passed" if test["result"] == "COMPLETED" else "skipped"] += 1
+                counts["skipped" if "skipped" in notes else "passed"] += 1
     print(", ".join(f"{counts[kind]} {kind}" for kind in ("passed", "failed", "skipped")))
 
 

@@ -26,8 +26,12 @@ target_link_libraries(quantd_rpc
           spdlog::spdlog)
 # Later releases log through Abseil, and have no hook of their own.
 if(gRPC_VERSION VERSION_LESS 1.65)
-  set_source_files_properties(rpc/log.cc PROPERTIES COMPILE_DEFINITIONS QUANTD_GRPC_LOG_HOOK)
+  target_compile_definitions(quantd_rpc PRIVATE QUANTD_GRPC_LOG_HOOK)
 endif()
 
 add_executable(quantd main.cc)
 target_link_libraries(quantd PRIVATE quantd_rpc absl::flags absl::flags_parse)
+
+foreach(target quantd_backend quantd_engine quantd_rpc)
+  quantd_unity(${target} 16)
+endforeach()

@@ -1,7 +1,9 @@
 find_package(CURL REQUIRED)
 
 # Tests are mostly glue, which is not worth the optimizer's time; the float64 reference is.
-add_compile_options(-Og)
+if(NOT QUANTD_SANITIZE)
+  add_compile_options(-Og)
+endif()
 set_source_files_properties(support/tensors.cc PROPERTIES COMPILE_OPTIONS -O3)
 
 add_library(quantd_test_support support/servers.cc support/tensors.cc)
@@ -16,6 +18,13 @@ set(service_tests
   service/weights_test.cc)
 add_executable(quantd_service_tests EXCLUDE_FROM_ALL ${service_tests})
 target_link_libraries(quantd_service_tests PRIVATE quantd_test_support)
+quantd_unity(quantd_service_tests 8)
+
+# With no gRPC, which is not instrumented and so would blind ThreadSanitizer.
+add_executable(quantd_engine_tests EXCLUDE_FROM_ALL unit/engine_test.cc)
+target_link_libraries(quantd_engine_tests PRIVATE quantd_engine GTest::gtest_main)
+
+add_subdirectory(fuzz)
 
 add_executable(quantd_tests
   ${service_tests}
@@ -33,6 +42,7 @@ add_executable(quantd_tests
   conformance/shared_test.cc
   unit/chunk_codec_test.cc
   unit/client_test.cc
+  unit/engine_test.cc
   unit/format_test.cc
   unit/simd_test.cc
   unit/stripes_test.cc)
@@ -42,6 +52,11 @@ if(QUANTD_HAS_CUDA)
   target_sources(quantd_tests PRIVATE cuda/plans_test.cc)
   target_link_libraries(quantd_tests PRIVATE quantd_cuda_kernels)
 endif()
+quantd_unity(quantd_tests 8)
 add_dependencies(quantd_tests quantd quantctl)
 
 add_test(NAME quantd_tests COMMAND quantd_tests)
+
+# The packages' tests build this from outside. Here it is only known to the linter.
+add_executable(quantd_example EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/cpp/main.cc)
+target_link_libraries(quantd_example PRIVATE quantd::client)

@@ -7,5 +7,7 @@ add_executable(quantctl
   output.cc quantize.cc report.cc selection.cc)
 target_link_libraries(quantctl PRIVATE
   quantd_files absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::Crypto re2::re2)
-# These only parse and plan, and take long to optimize.
-set_source_files_properties(loaders.cc main.cc model.cc model_output.cc PROPERTIES COMPILE_OPTIONS -O1)
+quantd_unity(quantd_files 16)
+quantd_unity(quantctl 16)
+# It only parses arguments, and takes long to optimize.
+set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O1)

@@ -2,6 +2,7 @@
 #include <absl/strings/ascii.h>
 
 #include <CLI/CLI.hpp>
+#include <csignal>
 #include <functional>
 #include <iostream>
 
@@ -215,6 +216,8 @@ int Main(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   quantd::TuneProcess();
+  // A file size limit is then an error with a message, as a full disk is.
+  std::signal(SIGXFSZ, SIG_IGN);
   try {
     return quantd::cli::Main(argc, argv);
   } catch (const std::exception& error) {

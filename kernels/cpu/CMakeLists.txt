@@ -2,11 +2,13 @@ add_library(quantd_cpu_kernels codec.cc matmul.cc thread_pool.cc)
 target_link_libraries(quantd_cpu_kernels PUBLIC quantd_format quantd_internal Threads::Threads
                                          PRIVATE hwy::hwy)
 # No float operation here is meant to trap or to set errno. Saying so lets selects vectorize.
-target_compile_options(quantd_cpu_kernels PRIVATE -O3 -fno-trapping-math -fno-math-errno)
+target_compile_options(quantd_cpu_kernels PRIVATE $<$<NOT:$<BOOL:${QUANTD_SANITIZE}>>:-O3> -fno-trapping-math -fno-math-errno)
 # GCC would merge the turns of an outer loop, and so spoil the vector loop inside it.
 target_compile_options(quantd_cpu_kernels PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-loop-unroll-and-jam>)
 # Each instruction set is another copy of every kernel. AVX2, AVX-512 and the baseline are enough.
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(QUANTD_SANITIZE)
+  target_compile_definitions(quantd_cpu_kernels PRIVATE HWY_COMPILE_ONLY_STATIC)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(quantd_cpu_kernels PRIVATE
     "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_EMU128|HWY_SCALAR))")
 else()

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import re
 import threading
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 import grpc
 
 from quantd._channels import Channels
-from quantd._errors import QuantdError, from_grpc
+from quantd._errors import InvalidArgumentError, QuantdError, from_grpc
 from quantd._schema import Message, message_class
 from quantd._streams import Headers, MatmulStream, Operation, Outcome, run_alone
 
@@ -30,6 +31,13 @@ class Call:
     def __init__(self, timeout: float | None, metadata: Mapping[str, str] | None) -> None:
         self.deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         self.headers = list((metadata or {}).items())
+        for name, value in self.headers:
+            if not re.fullmatch(r"[a-z0-9_.-]+", name):
+                raise InvalidArgumentError(f"the header name '{name}' must be of a-z, 0-9 and -_.")
+            if not re.fullmatch(r"[ -~]*", value):
+                raise InvalidArgumentError(
+                    f"the value of the header '{name}' is not printable ASCII"
+                )
 
     def left(self) -> float | None:
         """Raises if there is none."""

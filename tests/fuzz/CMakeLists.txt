@@ -1,0 +1,13 @@
+foreach(name chunks requests safetensors spec)
+  if(QUANTD_SANITIZE STREQUAL "address")
+    add_executable(fuzz_${name} ${name}.cc)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    # Not built, but known to the linter.
+    add_library(fuzz_${name} OBJECT EXCLUDE_FROM_ALL ${name}.cc)
+  endif()
+endforeach()
+target_link_libraries(fuzz_chunks PRIVATE quantd_proto)
+target_link_libraries(fuzz_requests PRIVATE quantd_proto quantd_rpc)
+target_link_libraries(fuzz_safetensors PRIVATE quantd_files)
+target_link_libraries(fuzz_spec PRIVATE quantd_format quantd_internal)

@@ -1,0 +1,166 @@
+// Any sequence of messages is served or refused as bad input, and leaves nothing behind.
+#include <fuzzer/FuzzedDataProvider.h>
+
+#include <thread>
+
+#include "common/status.h"
+#include "proto/chunk_codec.h"
+#include "server/rpc/session.h"
+#include "tests/fuzz/expect.h"
+
+namespace quantd::fuzz {
+namespace {
+
+server::Engine& TheEngine() {
+  static const auto kEngine = [] {
+    const server::EngineOptions options{.backend = {.pool_bytes = 256 << 10,
+                                                    .slot_bytes = 64 << 10,
+                                                    .streams = 1,
+                                                    .cpu_threads = 1},
+                                        .device_memory_bytes = 4 << 20,
+                                        .max_tensor_bytes = 256 << 10};
+    return server::Engine::Create(server::OpenCpuBackend(options.backend).value(), options).value();
+  }();
+  return *kEngine;
+}
+
+// Writes messages that are mostly right, since those go deepest, and spoils some.
+class Author {
+ public:
+  explicit Author(FuzzedDataProvider& input) : input_(input) {}
+
+  std::string Next(wire::Rpc rpc) {
+    if (Rarely()) return input_.ConsumeRandomLengthString(256);
+    wire::FrameWriter writer;
+    if (owed_.empty() || Rarely()) writer.AddFields(Header(rpc));
+    while (!owed_.empty() && (writer.empty() || !Rarely())) AddChunk(writer);
+    grpc::Slice flat;
+    Expect(writer.Finish().DumpToSingleSlice(&flat).ok(), "a message can be joined");
+    return {flat.begin(), flat.end()};
+  }
+
+  void Remember(const std::string& handle) {
+    resident_ = putting_;
+    handle_ = handle;
+  }
+
+ private:
+  bool Rarely() { return input_.ConsumeIntegral<uint8_t>() >= 245; }
+  DType Type() { return static_cast<DType>(input_.ConsumeIntegralInRange(1, Rarely() ? 9 : 3)); }
+  int64_t Dimension() {
+    return Rarely() ? input_.ConsumeIntegral<int64_t>()
+                    : input_.PickValueInArray({128, 8, 0, 1, 3, 64, 130});
+  }
+
+  QuantizedInfo Info() {
+    const char* spec = input_.PickValueInArray(
+        {"affine", "affine:bits=3,group=32", "rowwise", "rowwise:bits=8,layout=trailer_f32",
+         "uint4", "blockwise8:block=64,nested=true", "nf4", "fp4:nested=true", "int8",
+         "int8:threshold=2", "int8_product:bias=f16", "fp8", "fp8:scale=block",
+         "int4:group=8,symmetric=false", "gptq:group=32,g_idx=true", "awq:group=-1"});
+    Shape shape(Rarely() ? input_.ConsumeIntegralInRange(0, 4) : 2);
+    for (int64_t& size : shape) size = Dimension();
+    return {format::ParseSpec(spec), {Type(), shape}};
+  }
+
+  std::string Header(wire::Rpc rpc) {
+    const WeightsInfo weights{Info(), input_.ConsumeBool(),
+                              Rarely() ? std::optional(Type()) : std::nullopt};
+    const auto rows_for = [&](const WeightsInfo& info) {
+      return TensorInfo{Type(), {Dimension(), OneRowMatmul(info).x.shape[1]}};
+    };
+    const int kind = input_.ConsumeIntegralInRange(0, 2);
+    Request request;
+    absl::StatusOr<Signature> signature;
+    if (rpc == wire::Rpc::kPutWeights || (rpc == wire::Rpc::kQuantizedMatmul && kind == 1)) {
+      const PutWeightsOp put{putting_ = weights, input_.ConsumeBool(), input_.ConsumeBool()};
+      request.op = put;
+      signature = WireSignature(put);
+    } else if (rpc == wire::Rpc::kQuantizedMatmul && kind == 2) {
+      const ResidentMatmulOp matmul{
+          .handle = handle_, .x = rows_for(resident_), .report_missing = input_.ConsumeBool()};
+      request.op = matmul;
+      signature = WireSignature(resident_, matmul);
+    } else {
+      Operation operation = FullMatmul(weights, {"", rows_for(weights)});
+      if (rpc == wire::Rpc::kQuantize) operation = QuantizeOp{weights.quantized};
+      if (rpc == wire::Rpc::kDequantize) operation = DequantizeOp{weights.quantized};
+      request.op = operation;
+      signature = Checked([&] { return format::Describe(operation); });
+    }
+    if (Rarely()) request.origin = Origin{{Dimension(), Dimension()}, Dimension()};
+    owed_.clear();
+    for (const Part& part : signature.value_or(Signature()).inputs) {
+      if (part.bytes() > 0)
+        owed_.push_back({part.name, 0, std::min<int64_t>(part.bytes(), 1 << 20)});
+    }
+    return wire::Serialize(rpc, request);
+  }
+
+  void AddChunk(wire::FrameWriter& writer) {
+    const auto part =
+        owed_.begin() + input_.ConsumeIntegralInRange<int64_t>(0, std::ssize(owed_) - 1);
+    const int64_t left = part->bytes - part->sent;
+    const int64_t size =
+        input_.ConsumeBool() ? input_.ConsumeIntegralInRange<int64_t>(0, left + 1) : left;
+    std::string bytes = input_.ConsumeRandomLengthString(16);
+    bytes.resize(size, input_.ConsumeIntegral<char>());
+    writer.AddChunk(Rarely() ? "x" : part->name, part->sent + (Rarely() ? 1 : 0),
+                    grpc::Slice(bytes));
+    part->sent += size;
+    if (part->sent >= part->bytes) owed_.erase(part);
+  }
+
+  struct Owed {
+    std::string name;
+    int64_t sent;
+    int64_t bytes;
+  };
+
+  FuzzedDataProvider& input_;
+  std::vector<Owed> owed_;
+  WeightsInfo putting_;
+  WeightsInfo resident_;
+  std::string handle_ = "none";
+};
+
+absl::Status Converse(FuzzedDataProvider& input, std::vector<std::string>& handles) {
+  const auto rpc = static_cast<wire::Rpc>(input.ConsumeIntegralInRange(0, 3));
+  server::Session session(rpc, TheEngine(), {std::make_shared<server::Waker>(nullptr)});
+  Author author(input);
+  for (int messages = 0; messages < 12 && input.remaining_bytes() > 0; ++messages) {
+    const grpc::Slice bytes(author.Next(rpc));
+    grpc::ByteBuffer message(&bytes, 1);
+    QUANTD_RETURN_IF_ERROR(session.Receive(message));
+    do {
+      std::this_thread::yield();
+      QUANTD_RETURN_IF_ERROR(session.Advance());
+      while (const auto reply = session.TakeReply())
+        Expect(reply->Length() < 4 << 20, "a reply is small");
+      const auto finished = session.TakeFinished();
+      if (finished && !finished->report.handle.empty())
+        author.Remember(handles.emplace_back(finished->report.handle));
+    } while (!session.wants_input());
+  }
+  return session.Close();
+}
+
+}  // namespace
+}  // namespace quantd::fuzz
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace quantd::fuzz;
+  FuzzedDataProvider input(data, size);
+  std::vector<std::string> handles;
+  const absl::Status status = Converse(input, handles);
+  Expect(status.ok() || absl::IsInvalidArgument(status) || absl::IsNotFound(status) ||
+             absl::IsResourceExhausted(status),
+         "a refusal is the client's fault");
+  for (const std::string& handle : handles) TheEngine().weights().Drop(handle);
+  // A leak shows as a timeout.
+  while (TheEngine().pool().stats().slots_in_use > 0 ||
+         TheEngine().devices()[0]->memory().used() > 0) {
+    std::this_thread::yield();
+  }
+  return 0;
+}

@@ -1,0 +1,117 @@
+"""The server as an operator sees it: signals, probes and logs."""
+
+import json
+import os
+import queue
+import signal
+
+import grpc
+import numpy as np
+import pytest
+from programs import Server, eventually, get
+
+import quantd
+from quantd._schema import message_class, quantized_info
+
+TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+ONES = np.ones((2, 64), np.float16)
+
+
+def open_stream(channel):
+    """A Quantize stream: a function that sends a message, and the replies."""
+    outbox = queue.SimpleQueue()
+    request, response = message_class("QuantizeRequest"), message_class("Response")
+    method = channel.stream_stream(
+        "/quantd.v1.Quantizer/Quantize", request.SerializeToString, response.FromString
+    )
+    return lambda **fields: outbox.put(request(**fields)), method(iter(outbox.get, None))
+
+
+def test_sigterm_goes_unready_serves_on_finishes_open_work_and_exits_with_0():
+    header = {"info": quantized_info("nf4", "f16", ONES.shape)}
+    with (
+        Server("--shutdown_delay=2s", "--drain_timeout=1h") as server,
+        grpc.insecure_channel(server.address) as channel,
+    ):
+        (send, busy), (_, idle) = open_stream(channel), open_stream(channel)
+        send(header=header)
+        assert next(busy).header.device == "cpu"
+        server.process.send_signal(signal.SIGTERM)
+        eventually(lambda: get(f"{server.http}/readyz")[0] == 503)
+        assert get(f"{server.http}/livez")[0] == 200
+        assert quantd.Client(server.address).quantize(ONES, "nf4").nbytes == 72
+        assert idle.code() == grpc.StatusCode.UNAVAILABLE
+        send(chunks=[{"part": "values", "data": ONES.tobytes()}])
+        assert next(busy).HasField("summary")
+        assert server.process.wait(60) == 0
+
+
+def test_json_logs_carry_ids_escape_text_and_hold_no_secret(certificates, monkeypatch):
+    monkeypatch.chdir(certificates)
+    (certificates / "tokens").write_text("sesame-right\n")
+    flags = "--tls_cert=server.crt --tls_key=server.key --tls_client_ca=ca.crt --token_file=tokens"
+    tls = quantd.Tls("ca.crt", "client.crt", "client.key", "localhost")
+    with Server(*flags.split(), "--log_format=json", "--log_level=debug") as server:
+        assert [get(f"{server.http}/{page}")[0] for page in ("livez", "readyz", "x")] == [
+            200,
+            200,
+            404,
+        ]
+        hostile = '"},{"level":"error\\'
+        client = quantd.Client(server.address, tls=tls, token="sesame-right")
+        client.quantize(ONES, "nf4", metadata={"traceparent": TRACE, "x-request-id": hostile})
+        with pytest.raises(quantd.QuantdError):
+            quantd.Client(server.address, tls=tls, token="sesame-wrong").info()
+        identity = (
+            "--tls-ca ca.crt --tls-cert client.crt --tls-key client.key --tls-server-name localhost"
+        )
+        server.quantctl(*identity.split(), "--token-file", "tokens", "info")
+        server.quantctl(
+            *identity.split(), "info", env=os.environ | {"QUANTD_TOKEN": "sesame-right"}
+        )
+        assert "needs a bearer token" in server.quantctl(*identity.split(), "info", code=1)
+        assert server.address in server.quantctl("--retry-timeout=0", "info", code=1)
+        eventually(lambda: TRACE in server.log())
+        log = server.log()
+    events = [json.loads(line) for line in log.splitlines()]
+    calls = [event for event in events if event["message"] == "call ended"]
+    traced = {(one["rpc"], one["request_id"]) for one in calls if one.get("traceparent") == TRACE}
+    assert traced == {("Describe", hostile), ("Quantize", hostile)}
+    assert len({one["request_id"] for one in calls}) == len(calls) - 1 == 5
+    assert [one["status"] for one in calls].count("UNAUTHENTICATED") == 2
+    assert "sesame" not in log
+    assert (certificates / "server.key").read_text().splitlines()[1] not in log
+
+
+@pytest.mark.parametrize("form", ["text", "json"])
+def test_a_callers_text_cannot_start_a_line(form):
+    with Server(f"--log_format={form}") as server, grpc.insecure_channel(server.address) as channel:
+        send, replies = open_stream(channel)
+        chunk = {"part": "\nforged\x1b[2J"}
+        send(header={"info": quantized_info("nf4", "f16", (1,))}, chunks=[chunk])
+        assert replies.code() == grpc.StatusCode.INVALID_ARGUMENT
+        log = eventually(lambda: "forged" in server.log() and server.log())
+    assert dict(replies.trailing_metadata())["x-request-id"] in log
+    assert "\nforged" not in log
+    assert "\x1b" not in log
+
+
+def test_health_needs_no_token(tmp_path):
+    (tmp_path / "tokens").write_text("secret")
+    with (
+        Server(f"--token_file={tmp_path}/tokens") as server,
+        grpc.insecure_channel(server.address) as channel,
+    ):
+        # HealthCheckResponse{status: SERVING}.
+        assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"
+
+
+def test_old_connections_are_replaced_and_no_call_fails():
+    with Server("--max_connection_age=200ms", "--log_format=json") as server:
+        client = quantd.Client(server.address)
+
+        def peers():
+            client.quantize(ONES, "nf4")
+            return {json.loads(line).get("peer") for line in server.log().split("\n")[:-1]} - {None}
+
+        assert eventually(lambda: len(peers()) >= 3)
