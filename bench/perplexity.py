@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--server", default="127.0.0.1:50051")
     parser.add_argument("--json", type=Path, help="write the results here")
     arguments = parser.parse_args()
-    quantctl = [Path(__file__).parents[1] / "build/bin/quantctl", "--server", arguments.server]
+    quantctl = [str(Path(__file__).parents[1] / "build/bin/quantctl"), "--server", arguments.server]
 
     text = " ".join(arguments.text.read_text().split())
     ids = AutoTokenizer.from_pretrained(arguments.model)(text).input_ids

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws the tables and the chart of docs/performance.md from run.py's results."""
+"""Draws the tables and the chart in docs/ from the benchmarks' results."""
 
 import argparse
 import json
@@ -121,6 +121,44 @@ def cpu(results: Results) -> str:
     return f"{table}\n\nOn {results['cores']} cores of an {results['processor']}."
 
 
+def bulk(figures: Results) -> str:
+    def row(label: str, *names: str) -> list[object]:
+        return [label, *(figures[f"{name}_gbps"] for name in names), *[None] * (2 - len(names))]
+
+    def both(label: str, name: str) -> list[object]:
+        return row(label, f"{name}_quantize", f"{name}_dequantize")
+
+    rows = [
+        row("Bare gRPC sink", "bare_sink"),
+        both("quantd, TCP", "tcp"),
+        both("quantd, Unix socket", "unix"),
+        row("Pinned copy, up and down", "pinned_upload", "pinned_download"),
+        both("quantd, shared memory", "shared"),
+        both("Local `.cuda()`, bitsandbytes NF4, `.cpu()`", "local"),
+        row("Python: one bare grpcio stream", "python_bare_stream"),
+        row("Python: one on each connection", "python_bare_streams"),
+        both("Python: quantd, TCP", "python"),
+    ]
+    return _table(["GB/s of f16", "Quantize", "Dequantize"], rows)
+
+
+def small_calls(figures: Results) -> str:
+    labels = {
+        "bare_echo_1": "Bare echo of 8 KiB",
+        "matmul_1": "Matmul",
+        "matmul_beside_bulk": "Matmul, beside a bulk Quantize",
+        "bare_echo_64": "Bare echo, 64 callers",
+        "matmul_64": "Matmul, 64 callers of one `Weights`",
+        "matmul_64_apart": "Matmul, 64 callers with a `Weights` each for the same handle",
+    }
+    rows = [
+        [label, *(figures[f"{name}_{unit}"] for unit in ("p50_us", "p99_us", "per_second"))]
+        for name, label in labels.items()
+    ]
+    rows.append(["Matmul from Python", figures["python_matmul_p50_us"], None, None])
+    return _table(["", "p50", "p99", "Calls a second"], rows)
+
+
 def tables(results: Results) -> dict[str, str]:
     nf4 = (record for record in results["four_bit"] if record["scheme"] == "nf4")
     return {
@@ -133,6 +171,15 @@ def tables(results: Results) -> dict[str, str]:
         "portable": _against(results["portable"], "dense_us", "dense f16"),
         "prepack": _table(["N × K", "µs"], ([_shape(r), r["us"]] for r in results["prepack"])),
         "cpu": cpu(results),
+        "bulk": bulk(results["service"]),
+        "small_calls": small_calls(results["service"]),
+        "perplexity": _table(
+            ["Scheme", "MiB", "Perplexity"],
+            (
+                [f"`{r['scheme']}`", r["mib"], f"{r['perplexity']:.2f}"]
+                for r in results["perplexity"]
+            ),
+        ),
     }
 
 
@@ -168,11 +215,12 @@ def main() -> None:
     results: Results = {}
     for path in parser.parse_args().results:
         results |= json.loads(path.read_text())
-    page = DOCS / "performance.md"
-    text = page.read_text()
-    for name, table in tables(results).items():
-        text = re.sub(f"(<!-- {name} -->\n).*?(<!-- end -->)", f"\\1{table}\n\\2", text, flags=re.S)
-    page.write_text(text)
+    for page in (DOCS / "performance.md", DOCS / "models.md"):
+        text = page.read_text()
+        for name, table in tables(results).items():
+            place = f"(<!-- {name} -->\n).*?(<!-- end -->)"
+            text = re.sub(place, f"\\1{table}\n\\2", text, flags=re.S)
+        page.write_text(text)
     chart(results, DOCS / "matmul.png")
 
 

@@ -8,6 +8,8 @@ target_compile_options(quantd_cpu_kernels PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-
 # Each instruction set is another copy of every kernel. AVX2, AVX-512 and the baseline are enough.
 if(QUANTD_SANITIZE)
   target_compile_definitions(quantd_cpu_kernels PRIVATE HWY_COMPILE_ONLY_STATIC)
+  # To count the branches of these loops would slow the fuzzers tenfold, and tell them little.
+  target_compile_options(quantd_cpu_kernels PRIVATE -fno-sanitize=fuzzer-no-link)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(quantd_cpu_kernels PRIVATE
     "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_EMU128|HWY_SCALAR))")

@@ -12,6 +12,8 @@ constexpr std::chrono::milliseconds kTick(100);
 constexpr int64_t kLeastProgress = 64 << 10;
 // The stall timeout is divided by this while others wait for the pool.
 constexpr int kCrowdedDivisor = 6;
+// In stall timeouts: how long a failed call's input is dropped while it keeps coming.
+constexpr int kLongestFarewell = 20;
 
 }  // namespace
 
@@ -100,10 +102,13 @@ absl::Duration Call::Patience() const {
 // The status queues behind the reply being written. A client that writes everything before it
 // reads gets to both only if its input is taken, so that is read and dropped.
 absl::StatusCode Call::Finish(const absl::Status& status) {
+  const Clock::time_point start = Clock::now();
   for (NoteProgress(false); stream_.writing(); stream_.Wait(Clock::now() + kTick)) {
     stream_.TakeMessage();
     stream_.RequestRead();
-    if (Waited() >= Patience()) {
+    NoteProgress(true);
+    if (std::max(Waited(), absl::FromChrono(Clock::now() - start) / kLongestFarewell) >=
+        Patience()) {
       stream_.context()->TryCancel();
       stream_.Finish(status);
       return status.ok() ? absl::StatusCode::kDeadlineExceeded : status.code();

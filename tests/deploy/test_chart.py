@@ -73,12 +73,13 @@ def cluster(tmp_path_factory):
     }
     (folder / "config").write_text(json.dumps(config))
     option = f"--kubeconfig={folder}/config"
-    etcd = f"""etcd --data-dir={folder}/data --listen-client-urls={store} --advertise-client-urls={store}
-        --listen-peer-urls={peer} --initial-advertise-peer-urls={peer} --initial-cluster=default={peer}"""
+    etcd = f"""etcd --data-dir={folder}/data --initial-cluster=default={peer}
+        --listen-client-urls={store} --advertise-client-urls={store}
+        --listen-peer-urls={peer} --initial-advertise-peer-urls={peer}"""
     api = f"""kube-apiserver --etcd-servers={store} --bind-address=127.0.0.1 --secure-port={port}
         --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir={folder}
         --tls-cert-file={folder}/api.crt --tls-private-key-file={folder}/api.key
-        --service-account-key-file={folder}/api.key --service-account-issuer=https://localhost
+        --service-account-key-file={folder}/api.crt --service-account-issuer=https://localhost
         --service-account-signing-key-file={folder}/api.key --token-auth-file={folder}/tokens
         --service-cluster-ip-range=10.0.0.0/24"""
     with contextlib.ExitStack() as stack:

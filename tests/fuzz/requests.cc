@@ -49,7 +49,7 @@ class Author {
   DType Type() { return static_cast<DType>(input_.ConsumeIntegralInRange(1, Rarely() ? 9 : 3)); }
   int64_t Dimension() {
     return Rarely() ? input_.ConsumeIntegral<int64_t>()
-                    : input_.PickValueInArray({128, 8, 0, 1, 3, 64, 130});
+                    : input_.PickValueInArray({64, 8, 0, 1, 3, 32, 128, 130});
   }
 
   QuantizedInfo Info() {
@@ -133,7 +133,7 @@ absl::Status Converse(FuzzedDataProvider& input, std::vector<std::string>& handl
     grpc::ByteBuffer message(&bytes, 1);
     QUANTD_RETURN_IF_ERROR(session.Receive(message));
     do {
-      std::this_thread::yield();
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
       QUANTD_RETURN_IF_ERROR(session.Advance());
       while (const auto reply = session.TakeReply())
         Expect(reply->Length() < 4 << 20, "a reply is small");
@@ -160,7 +160,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   // A leak shows as a timeout.
   while (TheEngine().pool().stats().slots_in_use > 0 ||
          TheEngine().devices()[0]->memory().used() > 0) {
-    std::this_thread::yield();
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
   return 0;
 }

@@ -1,5 +1,6 @@
 """Each export, in its real loader, against that library's own quantization of the same model."""
 
+import json
 import shutil
 
 import mlx.core as mx
@@ -18,20 +19,19 @@ from transformers.pytorch_utils import Conv1D
 TEXT = "The capital of France is Paris, and the capital of Italy is"
 # Of the logits' norm. Where the weights are the library's bit for bit, so are the logits.
 EXACT = 0
-# bitsandbytes' native CPU kernel settles ties otherwise than its PyTorch backend, which quantd
-# follows, and nested scales hang on the last bits of a mean.
-TIES = 0.02
-# Restored weights are rounded to the model's type, and run through other kernels.
-RESTORED = 0.1
+# Where some weights differ in their last bit, or kernels do: in bf16, any such change grows to a
+# few percent of SmolLM2's logits.
+ROUNDING = 0.1
 
 BITSANDBYTES = {
-    "nf4": ({"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, TIES),
-    "nf4:nested=true": (
-        {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
-        TIES,
-    ),
-    "fp4": ({"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}, TIES),
-    "int8": ({"load_in_8bit": True}, EXACT),
+    "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    "nf4:nested=true": {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+    },
+    "fp4": {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"},
+    "int8": {"load_in_8bit": True},
 }
 COMPRESSED = {
     "int4:group=64": {"num_bits": 4, "strategy": "group", "group_size": 64},
@@ -94,16 +94,21 @@ def restore(server, quantized, folder):
 
 @pytest.mark.parametrize("spec", BITSANDBYTES)
 def test_bitsandbytes(server, model, folder, spec):
-    options, tolerance = BITSANDBYTES[spec]
-    dtype = load(model).dtype
-    theirs = load(
-        model, quantization_config=BitsAndBytesConfig(bnb_4bit_compute_dtype=dtype, **options)
-    )
+    config = BitsAndBytesConfig(bnb_4bit_compute_dtype=load(model).dtype, **BITSANDBYTES[spec])
+    theirs = load(model, quantization_config=config)
     theirs.save_pretrained(folder / "theirs")
     out = export(server, model, folder, spec)
-    expected = logits(theirs, model)
-    assert_close(logits(load(out), out), expected, tolerance)
-    assert_close(logits(restore(server, folder / "theirs", folder), model), expected, RESTORED)
+    ours = load(out)
+    mine = ours.state_dict()
+    for key, tensor in theirs.state_dict().items():
+        if "nested" not in spec or key.endswith(".weight"):
+            assert torch.equal(mine[key], tensor), key
+        elif key.endswith(".absmax"):
+            # The library's native CPU kernel for these is not its PyTorch backend, which we follow.
+            assert (mine[key].int() - tensor).abs().max() <= 1, key
+    assert_close(logits(ours, out), logits(theirs, model), ROUNDING if "nested" in spec else EXACT)
+    expected = logits(load(folder / "theirs").dequantize().float(), model)
+    assert_close(logits(restore(server, folder / "theirs", folder), model), expected, ROUNDING)
 
 
 @pytest.mark.parametrize(("bits", "group"), [(4, 64), (8, 32)])
@@ -116,13 +121,13 @@ def test_mlx(server, model, folder, bits, group):
     # mlx-lm refuses missing and unexpected keys by itself.
     ours = logits(mlx_lm.load(str(out))[0], out)
     assert_close(ours, logits(theirs, model), EXACT)
-    assert_close(logits(restore(server, out, folder), model), ours, RESTORED)
+    assert_close(logits(restore(server, out, folder), model), ours, ROUNDING)
 
 
 def test_a_model_from_mlx_with_its_embedding_quantized_is_restored(server, model, folder):
     mlx_lm.convert(str(model), str(folder / "theirs"), quantize=True, q_bits=8)
     expected = logits(mlx_lm.load(str(folder / "theirs"))[0], model)
-    assert_close(logits(restore(server, folder / "theirs", folder), model), expected, RESTORED)
+    assert_close(logits(restore(server, folder / "theirs", folder), model), expected, ROUNDING)
 
 
 def round_as_compressed_tensors(weight, arguments):
@@ -149,9 +154,7 @@ def test_compressed_tensors(server, model, folder, spec):
             )
     out = export(server, model, folder, spec)
     assert_close(logits(load(out), out), logits(theirs, model), EXACT)
-    assert_close(
-        logits(restore(server, out, folder), model), logits(theirs.float(), model), RESTORED
-    )
+    assert_close(logits(restore(server, out, folder), model), logits(theirs.float(), model), EXACT)
 
 
 @pytest.mark.parametrize("spec", ["nf4", "int8", "affine", "int4", "fp8:scale=channel"])
@@ -183,6 +186,11 @@ def test_other_architectures_load_with_random_weights(server, folder, family, sp
     )
     plain = AutoModelForCausalLM.from_config(config).eval()
     plain.save_pretrained(folder / "in")
+    if family == "GPTNeoX":
+        # mlx-lm knows these settings only by the names that published models have.
+        settings = json.loads((folder / "in/config.json").read_text())
+        settings |= {"rotary_emb_base": 10000, "rotary_pct": 0.25}
+        (folder / "in/config.json").write_text(json.dumps(settings))
     exclude = r"--exclude=layers\.1\..*(o_proj|dense)\."
     server.quantctl("quantize", folder / "in", folder / "out", "--scheme", spec, exclude)
     tokens = torch.arange(8)[None]

@@ -50,7 +50,8 @@ class EngineTest : public testing::Test {
     std::shared_ptr<const server::Weights> kept;
     QUANTD_ASSIGN_OR_RETURN(const auto execution, engine_->Start(request, {waker}, kept));
     if (request.shared.empty()) {
-      QUANTD_RETURN_IF_ERROR(execution->inbox().Add(part, 0, absl::Cord(std::string(bytes, fill))));
+      QUANTD_RETURN_IF_ERROR(
+          execution->inbox().Add(part, 0, absl::Cord(absl::string_view(std::string(bytes, fill)))));
     }
     Result result;
     for (; steps > 0; --steps) {

@@ -1,5 +1,7 @@
 """The exceptions, and what gRPC's become."""
 
+from typing import Any
+
 import grpc
 
 # gRPC reports some broken connections as CANCELLED or UNKNOWN.
@@ -28,5 +30,6 @@ def from_grpc(error: grpc.RpcError, address: str) -> QuantdError:
         return InvalidArgumentError(message)
     if code == "UNAVAILABLE":
         message = f"server {address}: {message}"
-    permanent = ("grpc-retry-pushback-ms", "-1") in (error.trailing_metadata() or ())
+    trailers: Any = error.trailing_metadata() or ()
+    permanent = dict(trailers).get("grpc-retry-pushback-ms") == "-1"
     return QuantdError(message, code, code in _RETRYABLE and not permanent)

@@ -30,7 +30,11 @@ def message_class(name: str) -> Any:
 def _enum_numbers(enum: Any) -> dict[str, int]:
     """By their names in a SPEC: without the prefix that they share with 0, "not set"."""
     prefix = enum.values[0].name.removesuffix("UNSPECIFIED")
-    return {value.name.removeprefix(prefix).lower(): value.number for value in enum.values[1:]}
+    return {
+        value.name.removeprefix(prefix).lower(): value.number
+        for value in enum.values
+        if value.number
+    }
 
 
 DTYPE_NUMBERS = _enum_numbers(_POOL.FindEnumTypeByName("quantd.v1.DataType"))

@@ -146,7 +146,7 @@ struct Rowwise {
   template <class T>
   void Quantize(const T* values, const format::Storage& out, auto& passes) const {
     const auto at = Decoder<T>(out);
-    const format::SpanGrid grid{out.elements(), out.cols, out.part<uint8_t>(0) + CodeOffset(),
+    const format::SpanGrid grid{out.elements(), out.cols, At(out.part<uint8_t>(0), CodeOffset()),
                                 RowBytes(out.cols)};
     const auto run = [&]<int kBits, class U = format::F16>() {
       passes.Spans(
@@ -164,12 +164,17 @@ struct Rowwise {
   format::RowwiseDecoder<T> Decoder(const format::Storage& in) const {
     auto* rows = in.part<uint8_t>(0);
     const int64_t row_bytes = RowBytes(in.cols);
-    const format::CodeStream codes{rows + CodeOffset(), row_bytes * 8, bits};
+    const format::CodeStream codes{At(rows, CodeOffset()), row_bytes * 8, bits};
     if (layout == Placement::kSeparate) {
       return {codes, in.part<uint8_t>(1), in.part<uint8_t>(2), 2, false};
     }
-    uint8_t* scales = layout == Placement::kInline ? rows : rows + in.cols * bits / 8;
-    return {codes, scales, scales + (wide() ? 4 : 2), row_bytes, wide()};
+    uint8_t* scales = layout == Placement::kInline ? rows : At(rows, in.cols * bits / 8);
+    return {codes, scales, At(scales, wide() ? 4 : 2), row_bytes, wide()};
+  }
+
+  // A task that is only sized has no memory.
+  static uint8_t* At(uint8_t* base, int64_t offset) {
+    return base == nullptr ? nullptr : base + offset;
   }
 
   bool wide() const { return layout == Placement::kTrailerF32; }
