@@ -73,8 +73,7 @@ std::shared_ptr<grpc::Channel> Channels::Open(bool check_health) const {
 }
 
 absl::Status FromGrpc(const grpc::Status& status, const grpc::ClientContext& context) {
-  const absl::Status result(static_cast<absl::StatusCode>(status.error_code()),
-                            status.error_message());
+  absl::Status result(static_cast<absl::StatusCode>(status.error_code()), status.error_message());
   if (result.ok()) return result;
   const auto& trailers = context.GetServerTrailingMetadata();
   const auto pushback = trailers.find(wire::kPushbackHeader);

@@ -4,7 +4,6 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "client/channel.h"
@@ -49,7 +48,7 @@ class Exchange {
   const absl::Time opened_;
   grpc::CompletionQueue queue_;
   // These two go once the stream has ended: until then gRPC keeps the slices that it never sent.
-  std::optional<grpc::ClientContext> context_{std::in_place};
+  std::unique_ptr<grpc::ClientContext> context_ = std::make_unique<grpc::ClientContext>();
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
   grpc::ByteBuffer incoming_;
   bool reading_ = false;

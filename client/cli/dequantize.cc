@@ -58,8 +58,8 @@ absl::Status AddCopies(const Model& model, Loader loader, const std::set<std::st
     if (is({"input_scale", "input_zero_point", "output_scale", "k_scale", "v_scale"})) {
       dropped.push_back({key, "a scale of activations"});
     } else {
-      output.entries.push_back(
-          Entry::Copy(model, key, model.config ? PlainName(*model.config, loader, key) : key));
+      const std::string name = PlainName(model.config.value_or(ModelConfig()), loader, key);
+      output.entries.push_back(Entry::Copy(model, key, name));
     }
   }
   PrintList({"dropped", "why"}, dropped);
@@ -77,10 +77,14 @@ void PrintRestorations(const std::vector<Restoration>& jobs, std::optional<absl:
     for (const auto& part : view.parts) before += std::ssize(part.second);
     total_before += before;
     total_after += after;
-    if (!job.time) time.reset();
+    std::string rate = "-";
+    if (job.time) {
+      rate = FormatRate(after, *job.time);
+    } else {
+      time.reset();
+    }
     table.push_back({job.name, FormatTensor(job.Result()), std::string(Name(view.info.scheme)),
-                     FormatBytes(before), FormatBytes(after),
-                     job.time ? FormatRate(after, *job.time) : "-", job.stored->caveat});
+                     FormatBytes(before), FormatBytes(after), rate, job.stored->caveat});
   }
   table.push_back({"total", absl::StrCat(jobs.size(), " dequantized"), "",
                    FormatBytes(total_before), FormatBytes(total_after),

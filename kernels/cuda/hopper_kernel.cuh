@@ -78,7 +78,7 @@ __global__ void __launch_bounds__((kHopperThreads<kTokens, Operands::kTeams>), 1
   if (threadIdx.x == kFeeder) Prefetch(operands.x_map);
   if (threadIdx.x < stages) {
     full(threadIdx.x).Init(1);
-    empty(threadIdx.x).Init(kSlabs);
+    empty(threadIdx.x).Init(kSlabThreads);
     Barrier::Publish();
   }
   __syncthreads();
@@ -107,13 +107,13 @@ __global__ void __launch_bounds__((kHopperThreads<kTokens, Operands::kTeams>), 1
 
   at.stage = team;
   auto state = operands.Prepare(x_ring, w_ring);
-  const bool leads = Keep(threadIdx.x % kWarp == 0) != 0;
   for (uint32_t job = blockIdx.x; job < schedule.jobs; job += gridDim.x) {
     const BlockWork work = schedule.grid.WorkOf(job);
     int held = -1;
+    // Every thread arrives for itself. One for each warp would do, but racecheck cannot follow
+    // that.
     const auto release = [&] {
-      __syncwarp();
-      if (leads && held >= 0) empty(held).Arrive();
+      if (held >= 0) empty(held).Arrive();
     };
     Sum sums[kTokens / 2] = {};
     Pin(sums);

@@ -71,7 +71,7 @@ absl::StatusOr<std::string> Regions::Register(int descriptor) {
   if (RAND_bytes(reinterpret_cast<uint8_t*>(secret.data()), secret.size()) != 1) {
     return absl::InternalError("the system has no randomness for a handle");
   }
-  const std::string handle = absl::BytesToHexString({secret.data(), secret.size()});
+  std::string handle = absl::BytesToHexString({secret.data(), secret.size()});
   const std::scoped_lock lock(mutex_);
   regions_[handle] = std::move(region);
   return handle;

@@ -28,7 +28,7 @@ class SecurityTest : public ProgramTest {
     Issue("server", "ca");
     options_.security.tls_cert = Path("server.crt");
     options_.security.tls_key = Path("server.key");
-    server_.emplace(options_);
+    server_ = std::make_unique<TestServer>(options_);
   }
 
   Client Connect(ClientOptions options) const {
@@ -47,7 +47,7 @@ class SecurityTest : public ProgramTest {
 
   const Tensor tensor_ = Filled(DType::kF16, {1, 64}, 1);
   server::ServerOptions options_ = SmallOptions();
-  std::optional<TestServer> server_;
+  std::unique_ptr<TestServer> server_;
 };
 
 TEST_F(SecurityTest, TheClientChecksTheServersAuthorityAndName) {
@@ -108,7 +108,7 @@ TEST_F(SecurityTest, EveryCallAndSharedMemoryNeedATokenFromTheFile) {
   options_.security.token_file = Path("tokens");
   options_.unix_socket = NewSocketPath();
   options_.engine.shared_memory_bytes = 1 << 20;
-  server_.emplace(options_);
+  server_ = std::make_unique<TestServer>(options_);
   const Weights weights = Must(Connect({.token = "first"}).PutWeights(tensor_, Nf4{}));
   for (const std::string token : {"", "firs", "firsts", "# clients", "second"}) {
     const Client client = Connect({.address = server_->unix_address(), .token = token});
@@ -125,7 +125,7 @@ TEST_F(SecurityTest, BothEndsFollowATokensRotationAndABrokenFileOpensNothing) {
   WriteFile("tokens", "old");
   WriteFile("mine", "old\n");
   options_.security.token_file = Path("tokens");
-  server_.emplace(options_);
+  server_ = std::make_unique<TestServer>(options_);
   const Client client = Connect({.token_file = Path("mine")});
   EXPECT_TRUE(Try(client).ok());
   WriteFile("tokens", "new");

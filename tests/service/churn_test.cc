@@ -47,7 +47,7 @@ std::vector<Request> InThirds(Request header, const std::string& part, ByteView 
 
 // Goes through a random number of a call's steps, and then cancels it or cuts its line.
 template <class Request>
-void Abandon(const std::vector<Request>& requests, std::optional<Line>& line, Random& random) {
+void Abandon(const std::vector<Request>& requests, std::unique_ptr<Line>& line, Random& random) {
   grpc::ClientContext context;
   context.set_deadline(std::chrono::system_clock::now() +
                        std::chrono::milliseconds(random() % 8 == 0 ? 2 : 60'000));
@@ -92,9 +92,11 @@ TEST_P(ChurnTest, TenThousandAbandonedCallsLeaveEveryGaugeAtRest) {
   const TestServer server(*std::move(backend), options);
 
   Random seeds(6);
-  const Tensor values = Gaussian(DType::kF16, {256, 256}, seeds);
-  const Tensor row = Gaussian(DType::kF16, {1, 256}, seeds);
-  const Weights weights = Must(server.client().PutWeights(values, Nf4{}));
+  // Two tiles, with as little to compute as that allows.
+  const Tensor values = Gaussian(DType::kF32, {260, 64}, seeds);
+  const Tensor row = Gaussian(DType::kF32, {1, 64}, seeds);
+  const Weights weights = Must(server.client().PutWeights(row, Nf4{}));
+  const QuantizedTensor expected = Must(server.client().Quantize(values, Nf4{}));
   const auto quantize = [&](const Nf4& scheme) {
     return InThirds(wire::RequestFor(QuantizeOp{{scheme, values.info}}), "values", values.data);
   };
@@ -109,9 +111,9 @@ TEST_P(ChurnTest, TenThousandAbandonedCallsLeaveEveryGaugeAtRest) {
   std::vector<std::future<void>> callers(kCallers);
   for (auto& caller : callers) {
     caller = std::async(std::launch::async, [&, random = Random(seeds())]() mutable {
-      std::optional<Line> line;
+      std::unique_ptr<Line> line;
       for (int i = 0; i < kCalls / kCallers; ++i) {
-        if (!line) line.emplace(server.address());
+        if (!line) line = std::make_unique<Line>(server.address());
         if (i % 5 < 2) Abandon(quantizes.at(i % 5), line, random);
         if (i % 5 == 2) Abandon(put, line, random);
         if (i % 5 > 2) Abandon(matmuls.at(i % 5 - 3), line, random);
@@ -136,7 +138,7 @@ TEST_P(ChurnTest, TenThousandAbandonedCallsLeaveEveryGaugeAtRest) {
         0);
   }
   EXPECT_GT(server.Metric("quantd_pool_waits_total"), 0);
-  EXPECT_TRUE(SameParts(Must(server.client().Quantize(values, Nf4{})), weights.tensor()));
+  EXPECT_TRUE(SameParts(Must(server.client().Quantize(values, Nf4{})), expected));
 }
 
 }  // namespace

@@ -135,6 +135,7 @@ TEST_F(LimitsTest, WorkPastItsDeadlineNeverReachesTheDevice) {
   AddChunk(request, "values", 0, small_.data);
   EXPECT_EQ(Send(*server_, std::vector{request}).status.code(), StatusCode::kDeadlineExceeded);
   Open();
+  EXPECT_TRUE(running.get().ok());
   EXPECT_TRUE(AtRest());
   EXPECT_EQ(entered_, 1);
 }

@@ -141,7 +141,7 @@ TEST_F(WeightsTest, OneCallersBadInputOrDeadlineSparesItsBatch) {
   EXPECT_EQ(late.get().status().code(), StatusCode::kDeadlineExceeded);
   Open();
   EXPECT_TRUE(IsInvalid(bad.get(), "x[0, 0]"));
-  EXPECT_TRUE(good.get().ok());
+  EXPECT_TRUE(first.get().ok() && good.get().ok());
 }
 
 TEST_F(WeightsTest, ManyCallersOfOneClientShareMessagesButNotTheirErrors) {

@@ -24,7 +24,7 @@ void AddChunk(Request& request, const std::string& part, uint64_t offset, ByteVi
   v1::Chunk& chunk = *request.add_chunks();
   chunk.set_part(part);
   chunk.set_offset(offset);
-  chunk.set_data(std::string(bytes.begin(), bytes.end()));
+  chunk.mutable_data()->assign(reinterpret_cast<const char*>(bytes.data()), bytes.size());
 }
 
 inline std::shared_ptr<grpc::Channel> ChannelTo(const TestServer& server) {
