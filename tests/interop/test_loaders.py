@@ -105,7 +105,9 @@ def test_bitsandbytes(server, model, folder, spec):
             assert torch.equal(mine[key], tensor), key
         elif key.endswith(".absmax"):
             # The library's native CPU kernel for these is not its PyTorch backend, which we follow.
-            assert (mine[key].int() - tensor).abs().max() <= 1, key
+            table = mine[key.replace(".absmax", ".nested_quant_map")]
+            gap = (table[mine[key].long()] - table[tensor.long()]).abs().max()
+            assert gap <= table.diff().max(), key
     assert_close(logits(ours, out), logits(theirs, model), ROUNDING if "nested" in spec else EXACT)
     expected = logits(load(folder / "theirs").dequantize().float(), model)
     assert_close(logits(restore(server, folder / "theirs", folder), model), expected, ROUNDING)
@@ -165,12 +167,12 @@ def test_other_architectures_load_with_random_weights(server, folder, family, sp
     sizes = dict.fromkeys(
         [
             "hidden_size",
-            "intermediate_size",
             "moe_intermediate_size",
             "shared_expert_intermediate_size",
         ],
         128,
     )
+    sizes["intermediate_size"] = 4 * sizes["hidden_size"]
     counts = dict.fromkeys(
         ["num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_experts_per_tok"],
         2,

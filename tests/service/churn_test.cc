@@ -95,17 +95,17 @@ TEST_P(ChurnTest, TenThousandAbandonedCallsLeaveEveryGaugeAtRest) {
   // Two tiles, with as little to compute as that allows.
   const Tensor values = Gaussian(DType::kF32, {260, 64}, seeds);
   const Tensor row = Gaussian(DType::kF32, {1, 64}, seeds);
-  const Weights weights = Must(server.client().PutWeights(row, Nf4{}));
-  const QuantizedTensor expected = Must(server.client().Quantize(values, Nf4{}));
-  const auto quantize = [&](const Nf4& scheme) {
+  const Weights weights = Must(server.client().PutWeights(row, Affine{}));
+  const QuantizedTensor expected = Must(server.client().Quantize(values, Affine{}));
+  const auto quantize = [&](const Scheme& scheme) {
     return InThirds(wire::RequestFor(QuantizeOp{{scheme, values.info}}), "values", values.data);
   };
   const auto matmul = [&](const Tensor& x) {
     return InThirds(wire::RequestFor(ResidentMatmulOp{weights.handle(), x.info}), "x", x.data);
   };
-  const std::array quantizes = {quantize({}), quantize({64, true})};
+  const std::array quantizes = {quantize(Affine{}), quantize(Fp8{})};
   const std::array matmuls = {matmul(row), matmul(values)};
-  const auto put = InThirds(wire::RequestFor(PutWeightsOp{{{Nf4{}, values.info}}, true, true}),
+  const auto put = InThirds(wire::RequestFor(PutWeightsOp{{{Affine{}, values.info}}, true, true}),
                             "values", values.data);
   hostile = true;
   std::vector<std::future<void>> callers(kCallers);
@@ -138,7 +138,7 @@ TEST_P(ChurnTest, TenThousandAbandonedCallsLeaveEveryGaugeAtRest) {
         0);
   }
   EXPECT_GT(server.Metric("quantd_pool_waits_total"), 0);
-  EXPECT_TRUE(SameParts(Must(server.client().Quantize(values, Nf4{})), expected));
+  EXPECT_TRUE(SameParts(Must(server.client().Quantize(values, Affine{})), expected));
 }
 
 }  // namespace
