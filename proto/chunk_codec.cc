@@ -19,6 +19,13 @@ constexpr uint32_t kPartTag = Tag(1, kDelimited);
 constexpr uint32_t kOffsetTag = Tag(2, kVarint);
 constexpr uint32_t kDataTag = Tag(15, kDelimited);
 
+// When gRPC 1.51 is short of buffers, freeing one of its slices outside its own code crashes it. It
+// frees a buffer's slices by itself, so the last reference goes into one.
+void Release(grpc::Slice& slice) {
+  const grpc::ByteBuffer last(&slice, 1);
+  slice = grpc::Slice();
+}
+
 absl::Cord ShareSlices(const grpc::ByteBuffer& message) {
   // A short slice may keep its bytes inside itself, where a pointer would not survive a move.
   constexpr size_t kCopyBelow = 512;
@@ -30,7 +37,7 @@ absl::Cord ShareSlices(const grpc::ByteBuffer& message) {
     if (bytes.size() < kCopyBelow) {
       cord.Append(bytes);
     } else {
-      cord.Append(absl::MakeCordFromExternal(bytes, [slice] {}));
+      cord.Append(absl::MakeCordFromExternal(bytes, [held = slice]() mutable { Release(held); }));
     }
   }
   return cord;

@@ -1,9 +1,12 @@
 """The server as an operator sees it: signals, probes and logs."""
 
+import contextlib
 import json
 import os
 import queue
 import signal
+import threading
+import time
 
 import grpc
 import numpy as np
@@ -11,6 +14,8 @@ import pytest
 from programs import Server, eventually, get
 
 import quantd
+from quantd._channels import OPTIONS
+from quantd._frames import encode
 from quantd._schema import message_class, quantized_info
 
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
@@ -94,6 +99,39 @@ def test_a_callers_text_cannot_start_a_line(form):
     assert dict(replies.trailing_metadata())["x-request-id"] in log
     assert "\nforged" not in log
     assert "\x1b" not in log
+
+
+def test_a_flood_past_the_buffer_limit_is_shed_and_the_server_lives():
+    request = message_class("QuantizeRequest")(
+        header={"info": quantized_info("nf4", "f16", (1 << 28,))}
+    )
+    messages = list(
+        encode(request.SerializeToString(), {}, {"values": np.zeros(12 << 20, np.uint8)})
+    )
+    over = threading.Event()
+
+    def stall_after(count):
+        yield from messages[:count]
+        over.wait()
+
+    with (
+        Server("--buffer_mib=128", "--pool_mib=4", "--stall_timeout=1h") as server,
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(over.set)
+        calls = []
+        # The first takes the only slot, so the others' input piles up.
+        for count in [1, *[len(messages)] * 60]:
+            channel = stack.enter_context(grpc.insecure_channel(server.address, OPTIONS))
+            calls.append(channel.stream_stream("/quantd.v1.Quantizer/Quantize")(stall_after(count)))
+            if count == 1:
+                next(calls[0])
+            time.sleep(0.03)
+        server.wait_for(lambda: sum(call.done() for call in calls) >= 30)
+        assert grpc.StatusCode.RESOURCE_EXHAUSTED in {call.code() for call in calls if call.done()}
+        stack.close()
+        server.wait_for(lambda: server.total("quantd_open_calls") == 0)
+        assert quantd.Client(server.address).quantize(ONES, "nf4").nbytes == 72
 
 
 def test_health_needs_no_token(tmp_path):
