@@ -66,6 +66,10 @@ absl::Status AddCopies(const Model& model, Loader loader, const std::set<std::st
   return absl::OkStatus();
 }
 
+std::string RateOf(int64_t bytes, std::optional<absl::Duration> time) {
+  return time.has_value() ? FormatRate(bytes, *time) : "-";
+}
+
 void PrintRestorations(const std::vector<Restoration>& jobs, std::optional<absl::Duration> time) {
   std::vector<Row> table = {{"tensor", "shape", "scheme", "before", "after", "throughput"}};
   int64_t total_before = 0;
@@ -77,18 +81,13 @@ void PrintRestorations(const std::vector<Restoration>& jobs, std::optional<absl:
     for (const auto& part : view.parts) before += std::ssize(part.second);
     total_before += before;
     total_after += after;
-    std::string rate = "-";
-    if (job.time) {
-      rate = FormatRate(after, *job.time);
-    } else {
-      time.reset();
-    }
+    if (!job.time) time.reset();
     table.push_back({job.name, FormatTensor(job.Result()), std::string(Name(view.info.scheme)),
-                     FormatBytes(before), FormatBytes(after), rate, job.stored->caveat});
+                     FormatBytes(before), FormatBytes(after), RateOf(after, job.time),
+                     job.stored->caveat});
   }
   table.push_back({"total", absl::StrCat(jobs.size(), " dequantized"), "",
-                   FormatBytes(total_before), FormatBytes(total_after),
-                   time ? FormatRate(total_after, *time) : "-"});
+                   FormatBytes(total_before), FormatBytes(total_after), RateOf(total_after, time)});
   PrintTable("lllrrrl", table);
 }
 

@@ -129,7 +129,9 @@ TEST_P(ChurnTest, TenThousandAbandonedCallsLeaveEveryGaugeAtRest) {
         "quantd_pool_waiting", "quantd_reorder_used_bytes"}) {
     EXPECT_TRUE(Eventually([&] { return server.Metric(series) == 0; })) << series;
   }
-  EXPECT_TRUE(Must(server.client().DropWeights(weights)));
+  for (const Weights& kept : {weights, Must(server.client().PutWeights(expected))}) {
+    EXPECT_TRUE(Must(server.client().DropWeights(kept)));
+  }
   EXPECT_TRUE(Eventually([&] { return server.engine().devices()[0]->memory().used() == 0; }));
   EXPECT_TRUE(Eventually([&] { return server.AtRest(); }));
   for (const char* status : {"CANCELLED", "ABORTED"}) {
