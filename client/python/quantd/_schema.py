@@ -4,7 +4,6 @@ The classes are built from the compiled schema, in a pool of their own. Generate
 the package to one release of protobuf, and clash with a program's own stubs for the service.
 """
 
-import functools
 import importlib.resources
 import re
 from typing import Any
@@ -16,15 +15,18 @@ from quantd._errors import InvalidArgumentError
 Message = Any
 
 _POOL = descriptor_pool.DescriptorPool()
+# All of them, since protobuf 4 crashes on a field whose class has been garbage collected.
+_CLASSES: dict[str, Any] = {}
 for _file in descriptor_pb2.FileDescriptorSet.FromString(
     importlib.resources.files("quantd").joinpath("schema.binpb").read_bytes()
 ).file:
     _POOL.Add(_file)
+    for _name, _type in _POOL.FindFileByName(_file.name).message_types_by_name.items():
+        _CLASSES[_name] = message_factory.GetMessageClass(_type)
 
 
-@functools.cache
 def message_class(name: str) -> Any:
-    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"quantd.v1.{name}"))
+    return _CLASSES[name]
 
 
 def _enum_numbers(enum: Any) -> dict[str, int]:
