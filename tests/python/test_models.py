@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import resource
 import shutil
 import signal
 import time
@@ -297,11 +296,7 @@ def test_a_full_disk_spares_finished_shards(server, tmp_path):
         tmp_path / "in", [{"a.weight": normal(8, 64)}, {"b.weight": normal(1024, 1024)}]
     )
     arguments = ["quantize", model, tmp_path / "out", "--scheme", "nf4"]
-
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    assert "cannot write" in server.quantctl(*arguments, code=1, preexec_fn=limit)
+    assert "cannot write" in run("prlimit", "--fsize=100000", *server.command(*arguments), code=1)
     assert contents(tmp_path / "out").keys() == {".quantctl", SHARDS[0]}
     assert "finished 1 of them" in server.quantctl(*arguments)
 

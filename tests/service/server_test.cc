@@ -56,6 +56,7 @@ TEST_F(ServerTest, ACancelledCallsSlotsStayWithTheDeviceUntilItHasDone) {
   StartWithMetrics();
   std::stop_source stop;
   auto call = Call(large_, {.stop = stop.get_token()});
+  EXPECT_TRUE(Entered(1));
   EXPECT_TRUE(Reads("quantd_pool_used_bytes", 4 << 16));
   stop.request_stop();
   EXPECT_EQ(call.get().status().code(), StatusCode::kCancelled);
