@@ -3,6 +3,8 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/codec.cc"
 #include <hwy/foreach_target.h>  // Must come before the headers that it re-includes.
 
+#include <array>
+
 #include "kernels/cpu/decode_inl.h"
 #include "kernels/cpu/encode_inl.h"
 #include "kernels/cpu/kernels.h"
@@ -11,6 +13,26 @@ HWY_BEFORE_NAMESPACE();
 namespace quantd::cpu::HWY_NAMESPACE {
 namespace {
 
+// With blocks this long, it pays to decode all 256 codes first. That leaves one load for each
+// value.
+constexpr int kTabulatedBlockLog2 = 10;
+
+template <class T>
+void DecodeLongBlocks(const format::BlockwiseDecoder& decoder, int64_t begin, int64_t end,
+                      T* HWY_RESTRICT out) {
+  const uint8_t* HWY_RESTRICT codes = decoder.codes.base;
+  std::array<float, 256> wide;
+  std::array<T, 256> table;
+  for (int64_t at = begin; at < end;) {
+    const auto params = decoder.ParamsAt(0, at);
+    for (size_t code = 0; code < wide.size(); ++code) wide[code] = decoder.Value(code, params);
+    NarrowArray(wide.data(), wide.size(), table.data());
+    const int64_t last = std::min(end, at + decoder.SpanLeft(0, at));
+    HWY_UNROLL(8)
+    for (; at < last; ++at) out[at] = table[codes[at]];
+  }
+}
+
 class DecodePasses : public EncodePasses {
  public:
   using EncodePasses::EncodePasses;
@@ -18,6 +40,12 @@ class DecodePasses : public EncodePasses {
   template <class Decoder, class T>
   void Decode(const Decoder& decoder, int64_t rows, int64_t cols, T* out) const {
     threads().ParallelFor(rows * cols, kPieceValues, [&](int64_t begin, int64_t end) HWY_ATTR {
+      if constexpr (std::is_same_v<Decoder, format::BlockwiseDecoder>) {
+        if (decoder.codes.bits == 8 && decoder.block_log2 >= kTabulatedBlockLog2) {
+          DecodeLongBlocks(decoder, begin, end, out);
+          return;
+        }
+      }
       HWY_ALIGN float run[kDecodeRun];
       for (int64_t at = begin; at < end;) {
         const int64_t col = at % cols;

@@ -1,8 +1,8 @@
 // The matmul of a few rows of x by 4-bit weights. Highway includes this once for each instruction
 // set.
 //
-// A span of 4-bit codes has only 16 values. They are decoded once, into a register, and a shuffle
-// then decodes a whole vector of codes, whatever the format's arithmetic is.
+// A span of 4-bit codes has only 16 values. They are decoded once, into a table, and shuffles
+// then decode a whole vector of codes, whatever the format's arithmetic is.
 #if defined(QUANTD_CPU_NIBBLES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef QUANTD_CPU_NIBBLES_INL_H
 #undef QUANTD_CPU_NIBBLES_INL_H
@@ -10,32 +10,49 @@
 #define QUANTD_CPU_NIBBLES_INL_H
 #endif
 
+#include <hwy/cache_control.h>
+
 #include <array>
+#include <bit>
 
 #include "kernels/cpu/decode_inl.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/nibble_lookup_inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quantd::cpu::HWY_NAMESPACE {
 
-// 16 floats must fit in two registers.
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
 
 // Beyond this many rows of x it is cheaper to decode the weights once for all of them.
 inline constexpr int64_t kNibbleRows = 3;
-// The codes of one 16-byte load. Lane i of the p-th lookup takes nibble p * lanes / 4 + i / 4 of
-// word i % 4.
-inline constexpr int64_t kNibbleRun = 32;
 // Spans whose tables are made at once.
-inline constexpr int64_t kNibbleSpans = 16;
+inline constexpr int64_t kNibbleSpans = 32;
 
 // Puts each run of x in the order in which the lookups give the weights.
 inline void OrderLikeNibbles(float* x, int64_t count, bool high_first) {
   for (int64_t at = 0; at < count; at += kNibbleRun) {
     std::array<float, kNibbleRun> run{};
-    for (size_t i = 0; i < run.size(); ++i)
-      run[i] = x[at + i % 4 * 8 + (i / 4 ^ (high_first ? 1 : 0))];
+    for (int i = 0; i < kNibbleRun; ++i)
+      run[i] = x[at + (Lookup::Nibble(i) ^ (high_first ? 1 : 0))];
     std::copy(run.begin(), run.end(), x + at);
+  }
+}
+
+// Rounds to T. A NaN must have no bits that bf16 lacks.
+template <class T>
+HWY_INLINE hn::Vec<Floats> RoundVector(hn::Vec<Floats> values) {
+  const Floats d;
+  const Words words;
+  if constexpr (std::is_same_v<T, format::F16>) {
+    return hn::PromoteTo(d, hn::DemoteTo(hn::Rebind<hwy::float16_t, Floats>(), values));
+  } else if constexpr (std::is_same_v<T, format::BF16>) {
+    const auto bits = hn::BitCast(words, values);
+    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
+    const auto raised = hn::Add(hn::Add(bits, hn::Set(words, 0x7fff)), odd);
+    return hn::BitCast(d, hn::And(raised, hn::Set(words, 0xffff0000U)));
+  } else {
+    return values;
   }
 }
 
@@ -52,33 +69,48 @@ HWY_INLINE void DecodeTables(const Decoder& decoder, int64_t row, int64_t col, i
     for (int code = 0; code < 16; ++code) tables[i * 16 + code] = decoder.Value(code, mine);
   }
   RoundArray<T>(tables, spans * 16);
+  for (int64_t i = 0; i < spans; ++i) Lookup::Arrange(tables + i * 16);
+}
+
+// AffineDecoder::Value rounds twice, and the compiler has no instruction for that. A span is a
+// group.
+template <class T>
+HWY_INLINE void DecodeTables(const format::AffineDecoder<T>& decoder, int64_t row, int64_t col,
+                             int64_t /*span*/, int64_t spans, float* HWY_RESTRICT tables) {
+  const Floats d;
+  const int64_t first = (row * decoder.width + col) >> decoder.group_log2;
+  std::array<float, kNibbleSpans> scales;
+  std::array<float, kNibbleSpans> biases;
+  WidenArray(decoder.scales + first, spans, scales.data());
+  WidenArray(decoder.biases + first, spans, biases.data());
+  for (int64_t i = 0; i < spans; ++i) {
+    for (int code = 0; code < 16; code += kLanes) {
+      const auto product = RoundVector<T>(hn::Mul(hn::Iota(d, code), hn::Set(d, scales[i])));
+      hn::Store(RoundVector<T>(hn::Add(product, hn::Set(d, biases[i]))), d, tables + i * 16 + code);
+    }
+  }
+  for (int64_t i = 0; i < spans; ++i) Lookup::Arrange(tables + i * 16);
 }
 
 // `depth` codes times as many values of x.
+template <class T>
 HWY_INLINE float DotNibbles(const uint8_t* codes, const float* tables, int64_t span, const float* x,
                             int64_t depth) {
   const Floats d;
-  const hn::RebindToUnsigned<Floats> words;
-  const hn::RebindToSigned<Floats> indices;
-  constexpr int kLanes = hn::MaxLanes(d);
-  constexpr int kLookups = kNibbleRun / kLanes;
-  const auto first_shifts = hn::And(hn::Iota(words, 0), hn::Set(words, ~3U));
-  hn::Vec<Floats> sums[kLookups];
+  const int span_log2 = std::countr_zero<uint64_t>(span);
+  hn::Vec<Floats> sums[kRunVectors];
   for (auto& sum : sums) sum = hn::Zero(d);
-  for (int64_t at = 0; at < depth; tables += 16) {
-    for (const int64_t end = std::min(at + span, depth); at < end; at += kNibbleRun) {
-      const auto run =
-          hn::BitCast(words, hn::LoadDup128(hn::Repartition<uint8_t, Floats>(), codes + at / 2));
-      HWY_UNROLL(4)
-      for (int p = 0; p < kLookups; ++p) {
-        const auto shifted = hn::Shr(run, hn::Add(first_shifts, hn::Set(words, p * kLanes)));
-        const auto weights =
-            Lookup16(tables, hn::BitCast(indices, hn::And(shifted, hn::Set(words, 15))));
-        sums[p] = hn::MulAdd(weights, hn::LoadU(d, x + at + p * kLanes), sums[p]);
-      }
-    }
+  for (int64_t at = 0; at < depth; at += kNibbleRun) {
+    // The pauses for tables keep the processor from reading far enough ahead on its own.
+    hwy::Prefetch(codes + (at >> 1) + 2048);
+    hn::Vec<Floats> weights[kRunVectors];
+    Lookup::LookUp<T>(tables + (at >> span_log2) * 16,
+                      hn::BitCast(Words(), hn::LoadDup128(Bytes(), codes + (at >> 1))), weights);
+    HWY_UNROLL(4)
+    for (int p = 0; p < kRunVectors; ++p)
+      sums[p] = hn::MulAdd(weights[p], hn::LoadU(d, x + at + int64_t{p} * kLanes), sums[p]);
   }
-  for (int p = 1; p < kLookups; ++p) sums[0] = hn::Add(sums[0], sums[p]);
+  for (int p = 1; p < kRunVectors; ++p) sums[0] = hn::Add(sums[0], sums[p]);
   return hn::GetLane(hn::SumOfLanes(d, sums[0]));
 }
 
@@ -94,7 +126,7 @@ HWY_NOINLINE void MultiplyNibbleRows(const Decoder decoder, const format::CodeSt
       DecodeTables<T>(decoder, row, col, span, format::CeilDiv(depth, span), tables);
       const uint8_t* bytes = codes.base + (row * codes.row_bits + col * 4) / 8;
       for (int64_t m = 0; m < dense.m; ++m)
-        sums[m] += DotNibbles(bytes, tables, span, x + m * dense.k + col, depth);
+        sums[m] += DotNibbles<T>(bytes, tables, span, x + m * dense.k + col, depth);
     }
     for (int64_t m = 0; m < dense.m; ++m) dense(m, row, sums[m]);
   }

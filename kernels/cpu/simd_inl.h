@@ -45,7 +45,7 @@ HWY_INLINE void NarrowArray(const float* HWY_RESTRICT in, int64_t count, T* HWY_
     const hn::Rebind<hwy::float16_t, Floats> halves;
     const auto lanes = static_cast<int64_t>(hn::Lanes(d));
     const auto nan = hn::Set(d, format::Narrow<float>(NAN));
-    for (; i + lanes <= count; i += lanes) {
+    for (; i < count / lanes * lanes; i += lanes) {
       const auto x = hn::LoadU(d, in + i);
       hn::StoreU(hn::DemoteTo(halves, hn::IfThenElse(hn::IsNaN(x), nan, x)), halves,
                  reinterpret_cast<hwy::float16_t*>(out + i));
