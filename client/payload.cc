@@ -1,7 +1,6 @@
 #include "client/payload.h"
 
-#include <cstring>
-
+#include "common/cords.h"
 #include "common/status.h"
 
 namespace quantd::client {
@@ -42,8 +41,13 @@ Segment Payload::Whole(Request request) const {
 const uint8_t* Payload::Locate(const Stretch& stretch, bool input) {
   if (stretch.bytes == 0 || stretch.part->ragged) return nullptr;
   if (input) return Lend(stretch, 0, stretch.bytes);
-  const std::scoped_lock lock(mutex_);
-  return sink_.Receive(*stretch.part, stretch.offset, stretch.bytes);
+  const uint8_t* room = nullptr;
+  // A failure shows in the Deliver that follows.
+  Guarded([&] {
+    room = sink_.Receive(*stretch.part, stretch.offset, stretch.bytes);
+    return absl::OkStatus();
+  }).IgnoreError();
+  return room;
 }
 
 const uint8_t* Payload::Lend(const Stretch& stretch, int64_t at, int64_t bytes) {
@@ -63,12 +67,6 @@ absl::Status Payload::Read(const Stretch& stretch, int64_t at, MutableByteView o
 absl::Status Payload::Deliver(Stretch& stretch, const absl::Cord& elements) {
   const auto bytes = static_cast<int64_t>(elements.size());
   const int64_t offset = stretch.offset + std::exchange(stretch.reached, stretch.reached + bytes);
-  const auto copy_to = [&](uint8_t* out) {
-    for (const absl::string_view piece : elements.Chunks()) {
-      std::memcpy(out, piece.data(), piece.size());
-      out += piece.size();
-    }
-  };
   uint8_t* room = nullptr;
   QUANTD_RETURN_IF_ERROR(Guarded([&] {
     room = sink_.Receive(*stretch.part, offset, bytes);
@@ -76,12 +74,12 @@ absl::Status Payload::Deliver(Stretch& stretch, const absl::Cord& elements) {
     return absl::OkStatus();
   }));
   if (room != nullptr) {
-    copy_to(room);
+    CopyCord(elements, room);
     return absl::OkStatus();
   }
   // gRPC's slices end anywhere, even inside an element.
   const auto joined = std::make_unique_for_overwrite<uint8_t[]>(bytes);
-  copy_to(joined.get());
+  CopyCord(elements, joined.get());
   return Guarded(
       [&] { return sink_.Write(*stretch.part, offset, {joined.get(), elements.size()}); });
 }

@@ -1,12 +1,11 @@
 #include "client/stripes.h"
 
-#include <absl/cleanup/cleanup.h>
 #include <absl/time/clock.h>
 
 #include <algorithm>
-#include <atomic>
-#include <future>
+#include <mutex>
 
+#include "common/parallel.h"
 #include "common/status.h"
 
 namespace quantd::client {
@@ -87,13 +86,8 @@ class Cutter {
 // What the stripes came to. Thread-safe.
 class Tally {
  public:
-  void Add(int64_t index, const absl::StatusOr<Outcome>& outcome) {
+  void Add(size_t index, const Summary& stripe) {
     const std::scoped_lock lock(mutex_);
-    if (!outcome.ok()) {
-      failures_.emplace(index, outcome.status());
-      return;
-    }
-    const Summary& stripe = outcome->summary;
     if (index == 0) summary_.device = stripe.device;
     summary_.queue += stripe.queue;
     summary_.upload += stripe.upload;
@@ -102,9 +96,7 @@ class Tally {
     for (const auto& [part, bytes] : stripe.part_bytes) summary_.part_bytes[part] += bytes;
   }
 
-  // The first stripe's failure, which is the one that a single call would have met.
-  absl::StatusOr<Summary> Result(int64_t stripes) {
-    if (!failures_.empty()) return failures_.begin()->second;
+  Summary Result(int64_t stripes) {
     summary_.total = absl::Now() - start_;
     summary_.stripes = static_cast<int>(stripes);
     return std::move(summary_);
@@ -114,7 +106,6 @@ class Tally {
   const absl::Time start_ = absl::Now();
   std::mutex mutex_;
   Summary summary_;
-  std::map<int64_t, absl::Status> failures_;
 };
 
 }  // namespace
@@ -136,25 +127,15 @@ absl::StatusOr<Summary> RunInStripes(Connection& connection, const Operation& op
     return std::move(outcome.summary);
   }
 
-  std::atomic<int64_t> next = 0;
   Tally tally;
-  const auto work = [&] {
-    // However one worker ends, there is nothing left for the others to start.
-    const absl::Cleanup close = [&] { next = cutter.count(); };
-    for (int64_t index = next++; index < cutter.count(); index = next++) {
-      std::optional<Segment> segment = cutter.Cut(index);
-      const absl::StatusOr<Outcome> outcome =
-          segment ? connection.Run(*segment, payload, call) : absl::InternalError("a bad stripe");
-      tally.Add(index, outcome);
-      if (!outcome.ok()) return;
-    }
-  };
-  std::vector<std::future<void>> helpers;
-  for (int i = 1; i < std::min<int64_t>(workers, cutter.count()); ++i) {
-    helpers.push_back(std::async(std::launch::async, work));
-  }
-  work();
-  for (auto& helper : helpers) helper.get();
+  // The first stripe's failure is the one that a single call would have met.
+  QUANTD_RETURN_IF_ERROR(InParallel(cutter.count(), workers, [&](size_t index) -> absl::Status {
+    std::optional<Segment> segment = cutter.Cut(static_cast<int64_t>(index));
+    if (!segment) return absl::InternalError("a bad stripe");
+    QUANTD_ASSIGN_OR_RETURN(const Outcome outcome, connection.Run(*segment, payload, call));
+    tally.Add(index, outcome.summary);
+    return absl::OkStatus();
+  }));
   return tally.Result(cutter.count());
 }
 

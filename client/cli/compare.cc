@@ -5,7 +5,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/error_meter.h"
-#include "client/cli/parallel.h"
+#include "common/parallel.h"
 #include "common/status.h"
 
 namespace quantd::cli {

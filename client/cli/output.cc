@@ -1,6 +1,6 @@
 #include "client/cli/output.h"
 
-#include "client/cli/parallel.h"
+#include "common/parallel.h"
 #include "common/status.h"
 
 namespace quantd::cli {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "common/cords.h"
 #include "common/status.h"
 #include "server/engine/fault.h"
 #include "server/engine/offsets.h"
@@ -40,8 +41,8 @@ format::Task TaskFor(const Express::Matmul& matmul, int64_t rows, const SlotLayo
     // The first part on the wire is the bias, if the caller sends its own.
     if (item.part.name != matmul.signature.inputs[0].name) inputs.push_back(weights + item.offset);
   }
-  for (const int64_t offset : slot.inputs) inputs.push_back(At(mirror, offset));
-  void* y = At(mirror, slot.y);
+  for (const int64_t offset : slot.inputs) inputs.push_back(format::At(mirror, offset));
+  void* y = format::At(mirror, slot.y);
   format::Task task =
       format::Bind(matmul.operation, 0, rows, inputs, {&y, 1}, weights + layout.tables_offset);
   std::get<format::MatmulTask>(task).packed = weights + layout.packed_offset;
@@ -235,12 +236,7 @@ void Express::Run(Batch batch) {
   const SlotLayout slot(first.signature, rows);
   for (size_t part = 0; part < slot.inputs.size(); ++part) {
     uint8_t* next = slot_.get() + slot.inputs[part];
-    for (const auto& job : batch) {
-      for (const absl::string_view piece : job->inputs[part].Chunks()) {
-        std::memcpy(next, piece.data(), piece.size());
-        next += piece.size();
-      }
-    }
+    for (const auto& job : batch) next = CopyCord(job->inputs[part], next);
   }
   format::StoreAligned(slot_.get() + slot.fault, format::Fault());
   const absl::StatusOr<Phases> phases = device_.ExecuteExpress(

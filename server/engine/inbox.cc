@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "common/cords.h"
 #include "common/status.h"
 
 namespace quantd::server {
@@ -51,13 +52,7 @@ void Inbox::Take(size_t part, int64_t bytes, uint8_t* out) {
   if (stream.shared != nullptr) std::memcpy(out, stream.shared + stream.taken, bytes);
   stream.taken += bytes;
   if (stream.shared != nullptr) return;
-  size_t left = bytes;
-  for (const absl::string_view piece : stream.waiting.Chunks()) {
-    const size_t count = std::min(left, piece.size());
-    std::memcpy(out + bytes - left, piece.data(), count);
-    left -= count;
-    if (left == 0) break;
-  }
+  CopyCord(stream.waiting, out, bytes);
   stream.waiting.RemovePrefix(bytes);
 }
 

@@ -13,9 +13,4 @@ inline int64_t Append(int64_t& end, int64_t bytes) {
   return std::exchange(end, end + format::RoundUp(bytes, format::kAlignment));
 }
 
-// Tasks that are only sized have no memory.
-inline uint8_t* At(uint8_t* base, int64_t offset) {
-  return base == nullptr ? nullptr : base + offset;
-}
-
 }  // namespace quantd::server

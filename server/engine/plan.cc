@@ -30,8 +30,8 @@ std::vector<void*> Pointers(const std::vector<Plan::Place>& places, const Plan::
 }  // namespace
 
 uint8_t* Plan::Bases::Of(Home home, int64_t offset) const {
-  if (home == Home::kSlot) return At(mirror, offset);
-  return At(home == Home::kHeld ? held : weights, offset);
+  if (home == Home::kSlot) return format::At(mirror, offset);
+  return format::At(home == Home::kHeld ? held : weights, offset);
 }
 
 Plan::Plan(Operation operation, int64_t units)

@@ -1,4 +1,5 @@
 // A tensor cut into stripes gives what a single call gives.
+#include "client/payload.h"
 #include "client/vector_sink.h"
 #include "tests/support/gated.h"
 
@@ -107,6 +108,33 @@ TEST_F(StripesTest, ARetryDeliversNothingTwice) {
   Must(Must(Client::Create({flaky.address()})).Run(QuantizeOp{expected.info}, source, sink));
   EXPECT_TRUE(sink.kept.parts == expected.parts);
   EXPECT_EQ(sink.written, 576 << 10);
+}
+
+TEST(Payload, NoStripeCallsASinkThatHasFailed) {
+  struct Full : Source, Sink {
+    absl::Status Read(const Part& /*part*/, int64_t /*offset*/, MutableByteView /*out*/) override {
+      return absl::OkStatus();
+    }
+    uint8_t* Receive(const Part& /*part*/, int64_t /*offset*/, int64_t /*bytes*/) override {
+      EXPECT_FALSE(failed);
+      return nullptr;
+    }
+    absl::Status Write(const Part& /*part*/, int64_t /*offset*/, ByteView /*bytes*/) override {
+      EXPECT_FALSE(std::exchange(failed, true));
+      return absl::DataLossError("the disk is full");
+    }
+    bool failed = false;
+  } ends;
+  const Operation operation = DequantizeOp{{Spec("affine"), {DType::kF16, {1, 64}}}};
+  const Signature signature = format::Describe(operation);
+  const CallOptions call;
+  client::Payload payload(signature, ends, ends, call);
+  client::Stretch values = payload.Whole({operation}).outputs[0];
+  for (int stripe = 0; stripe < 2; ++stripe) {
+    EXPECT_EQ(payload.Locate(values, false), nullptr);
+    EXPECT_TRUE(
+        Fails(payload.Deliver(values, absl::Cord("ab")), absl::StatusCode::kDataLoss, "disk"));
+  }
 }
 
 }  // namespace

@@ -37,6 +37,11 @@ inline constexpr size_t kMaxParts = 4;
 // Every part, value array and scratch array starts at a multiple of this, and may be read up to
 // the next one.
 inline constexpr int64_t kAlignment = 256;
+
+// A task that is only sized has no memory, and no offset may be added to null.
+inline uint8_t* At(uint8_t* base, int64_t offset) {
+  return base == nullptr ? nullptr : base + offset;
+}
 // The side of a tile in the Tiles pass.
 inline constexpr int64_t kTileSide = 128;
 

@@ -146,8 +146,8 @@ struct Rowwise {
   template <class T>
   void Quantize(const T* values, const format::Storage& out, auto& passes) const {
     const auto at = Decoder<T>(out);
-    const format::SpanGrid grid{out.elements(), out.cols, At(out.part<uint8_t>(0), CodeOffset()),
-                                RowBytes(out.cols)};
+    const format::SpanGrid grid{out.elements(), out.cols,
+                                format::At(out.part<uint8_t>(0), CodeOffset()), RowBytes(out.cols)};
     const auto run = [&]<int kBits, class U = format::F16>() {
       passes.Spans(
           format::RowwiseEncoder<U, kBits>{{}, {at.scales, at.stride}, {at.shifts, at.stride}},
@@ -164,17 +164,12 @@ struct Rowwise {
   format::RowwiseDecoder<T> Decoder(const format::Storage& in) const {
     auto* rows = in.part<uint8_t>(0);
     const int64_t row_bytes = RowBytes(in.cols);
-    const format::CodeStream codes{At(rows, CodeOffset()), row_bytes * 8, bits};
+    const format::CodeStream codes{format::At(rows, CodeOffset()), row_bytes * 8, bits};
     if (layout == Placement::kSeparate) {
       return {codes, in.part<uint8_t>(1), in.part<uint8_t>(2), 2, false};
     }
-    uint8_t* scales = layout == Placement::kInline ? rows : At(rows, in.cols * bits / 8);
-    return {codes, scales, At(scales, wide() ? 4 : 2), row_bytes, wide()};
-  }
-
-  // A task that is only sized has no memory.
-  static uint8_t* At(uint8_t* base, int64_t offset) {
-    return base == nullptr ? nullptr : base + offset;
+    uint8_t* scales = layout == Placement::kInline ? rows : format::At(rows, in.cols * bits / 8);
+    return {codes, scales, format::At(scales, wide() ? 4 : 2), row_bytes, wide()};
   }
 
   bool wide() const { return layout == Placement::kTrailerF32; }
