@@ -57,7 +57,7 @@ int QuantdCudaRun(const Problem* problem, const Buffers* buffers, Override* choi
   cuda::MatmulPlan plan = cuda::PlanMatmul(context.gpu, *matmul);
   if (choice->tokens != 0) {
     const auto chosen =
-        choice->narrow ? cuda::NarrowPlan(context.gpu, *matmul, choice->splits)
+        choice->narrow ? cuda::NarrowPlan(context.gpu, *matmul)
                        : cuda::HopperPlan(context.gpu, *matmul, choice->tokens, choice->splits);
     if (!chosen) return -1;
     plan = *chosen;

@@ -1,6 +1,7 @@
 """QuantizedMatmul on the GPU, against dense cuBLAS and the quantized peers."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import peers
@@ -152,28 +153,42 @@ def w8a8() -> Iterator[Record]:
 
 def _plans(m: int) -> Iterator[Plan]:
     if m <= 16:
-        yield from (Plan(narrow=True, tokens=m, splits=warps) for warps in (4, 8, 16))
-    for tokens in (16, 32, 64, 128, 256):
-        if min(m / 8, 128) <= tokens < max(2 * m, 17):
+        yield Plan(narrow=True, tokens=m)
+    for tokens in (16, 32, 64, 128, 192, 256):
+        if min(m / 12, 128) <= tokens < max(2 * m, 17):
             splits = (1, 2, 3, 4, 6, 8) if m < 4096 else (1,)
             yield from (Plan(tokens=tokens, splits=count) for count in splits)
+
+
+def _time_plans(weights: Weights, m: int) -> dict[str, float]:
+    x = _random((m, weights.shape[1]), torch.float16)
+    if weights.scheme == "int8":
+        parts = quantize("int8", x)
+        kernels = weights.kernels(x=parts["codes"], x_stats=parts["stats"])
+    else:
+        kernels = weights.kernels(x=x)
+    chosen = kernels[0]()["y"].clone()
+    times = {}
+    for plan in _plans(m):
+        kernels[0].outputs["y"].fill_(float("nan"))
+        try:
+            y = kernels[0](plan)["y"]
+        except NoSuchPlanError:
+            continue
+        if weights.scheme != "int8":
+            weights.check(y, x)
+        elif not torch.equal(y, chosen):
+            raise AssertionError(f"int8 {weights.shape} M={m}: {plan} gives another result")
+        calls = [functools.partial(kernel, plan) for kernel in kernels]
+        times[str(kernels[0].plan)] = round(gpu_microseconds(calls, replays=5), 1)
+    return times
 
 
 def sweep() -> Iterator[Record]:
     """Times every plan, to fit the rule in kernels/cuda/matmul_plan.cc."""
     timing.PAUSE_SECONDS = 0.01
-    for shape in SHAPES + CLIFF_SHAPES:
-        weights = Weights(AFFINE, torch.float16, shape)
+    for scheme, shape in itertools.product((AFFINE, "int8"), SHAPES + CLIFF_SHAPES):
+        weights = Weights(scheme, torch.float16, shape)
         for m in (8, *BATCHES) if shape in SHAPES else (16, *CLIFF_BATCHES):
-            x = _random((m, shape[1]), torch.float16)
-            kernels = weights.kernels(x=x)
-            times = {}
-            for plan in _plans(m):
-                kernels[0].outputs["y"].fill_(float("nan"))
-                try:
-                    weights.check(kernels[0](plan)["y"], x)
-                except NoSuchPlanError:
-                    continue
-                calls = [functools.partial(kernel, plan) for kernel in kernels]
-                times[str(kernels[0].plan)] = round(gpu_microseconds(calls, replays=5), 1)
-            yield {"n": shape[0], "k": shape[1], "m": m, "us": times}
+            times = _time_plans(weights, m)
+            yield {"scheme": scheme, "n": shape[0], "k": shape[1], "m": m, "us": times}

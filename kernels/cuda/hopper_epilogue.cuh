@@ -48,6 +48,16 @@ struct Epilogue {
     return kScales ? threadIdx.x % kWarp / 4 + i / 2 % 2 * 8 : OutputOfSum(i);
   }
 
+  // Starts to fetch what ColumnAt reads. For the first warp.
+  __device__ __forceinline__ void Anticipate(const BlockWork& work) const {
+    const int64_t col =
+        (int64_t{work.tile_n} * kWarp + threadIdx.x) * (PackedLayout::kRows / kWarp);
+    PrefetchBias(dense(), col);
+    if constexpr (kScales) {
+      if (col < dense().n) Prefetch(finish.w_stats + col);
+    }
+  }
+
   // Past the matrix's edge these two repeat it. Adding -0 changes no value.
   __device__ __forceinline__ Column ColumnAt(int64_t col) const {
     col = min(col, dense().n - 1);

@@ -1,21 +1,22 @@
 // The Hopper matmul, for any kind of operands.
 //
-// One thread fills a ring of stages with TMA, and teams of eight warps multiply them. Where there
-// are few tiles, the blocks that split K form a cluster, so nothing but y is written to device
-// memory. Where there are many, a block takes one after another, and loads the next while it writes
-// the last.
+// Each team of eight warps multiplies stages of a ring, which its feeder, one thread, fills with
+// TMA. Where there are few tiles, the blocks that split K form a cluster, so nothing but y is
+// written to device memory. Where there are many, a block takes one after another, and loads the
+// next while it writes the last.
 //
 // *Operands* are a kernel parameter that knows what a stage holds:
 //
 //   kXBytes, weight_bytes()            its two halves; the first is a multiple of 1024
-//   kTeams                             1, or 2 teams of eight warps
+//   kTeams                             1, or 2 teams that take the stages in turn
+//   Anticipate(work)                   starts to fetch what the first copies will wait for
 //   Request(work, step, idle, x, w, full)
 //                                      starts the copies; if `idle`, of an x that is all zeros
 //   Prepare(x, w)                      given the first stage, returns a multiplying thread's state
-//   kAsync, Multiply(state, x, w, sums, released)
-//                                      takes offsets from the first stage;
-//                                      if kAsync it returns with wgmma still running, having called
-//                                      `released` once the step before no longer reads its stage
+//   Multiply(state, x, w, sums, released)
+//                                      takes offsets from the first stage, and returns with wgmma
+//                                      still running, having called `released` once the step
+//                                      before no longer reads its stage
 #pragma once
 
 #include "kernels/cuda/hopper_epilogue.cuh"
@@ -25,7 +26,7 @@ namespace quantd::cuda {
 // The widest tile needs more registers than nine equal warps can have. It gets a whole third
 // warpgroup, which can give its registers up.
 template <int kTokens, int kTeams>
-inline constexpr int kHopperThreads = kTeams * kSlabThreads + (kTokens == 256 ? 4 : 1) * kWarp;
+inline constexpr int kHopperThreads = kTeams * kSlabThreads + (kTokens == 256 ? 4 : kTeams) * kWarp;
 
 inline constexpr int kBarrierBytes = 2 * kMaxStages * 8;
 
@@ -60,7 +61,6 @@ __global__ void __launch_bounds__((kHopperThreads<kTokens, Operands::kTeams>), 1
                  const __grid_constant__ Epilogue<Finish> epilogue, const HopperSchedule schedule) {
   using Sum = typename Epilogue<Finish>::Sum;
   constexpr int kTeams = Operands::kTeams;
-  constexpr int kFeeder = kTeams * kSlabThreads;
   extern __shared__ uint4 shared[];
   // The swizzle is a function of the address, and repeats every 1024 bytes. The barriers lie just
   // before the ring. The shuffles keep these in uniform registers.
@@ -75,23 +75,29 @@ __global__ void __launch_bounds__((kHopperThreads<kTokens, Operands::kTeams>), 1
   const auto full = [&](int stage) { return Barrier{x_ring - kBarrierBytes + stage * 8}; };
   const auto empty = [&](int stage) { return full(kMaxStages + stage); };
 
-  if (threadIdx.x == kFeeder) Prefetch(operands.x_map);
-  if (threadIdx.x < stages) {
-    full(threadIdx.x).Init(1);
-    empty(threadIdx.x).Init(kSlabThreads);
+  // The shuffle tells the assembler that a warp takes one branch as a whole, which wgmma needs.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  // A barrier is set up by a whole warp's data path, so each stage gets a warp of its own.
+  static_assert(kMaxStages <= kSlabs);
+  if (threadIdx.x == kTeams * kSlabThreads) {
+    operands.Anticipate(schedule.grid.WorkOf(blockIdx.x));
+  } else if (warp < stages && threadIdx.x % kWarp == 0) {
+    full(warp).Init(1);
+    empty(warp).Init(kSlabThreads);
     Barrier::Publish();
   }
   __syncthreads();
 
-  RingCursor at;
-  // The shuffle tells the assembler that a warp takes one branch as a whole, which wgmma needs.
-  const int team = __shfl_sync(kAllLanes, threadIdx.x / kSlabThreads, 0);
+  const int team = warp / kSlabs;
   if (team == kTeams) {
     if constexpr (kTokens == 256) ShrinkRegisters<40>();
-    if (threadIdx.x != kFeeder) return;
+    const int fed = warp % kSlabs;
+    if (fed >= kTeams || !Elected()) return;
+    RingCursor at{fed};
     for (uint32_t job = blockIdx.x; job < schedule.jobs; job += gridDim.x) {
       const BlockWork work = schedule.grid.WorkOf(job);
-      for (int step = 0; step < work.steps || step % kTeams != 0; ++step, at.Advance(stages)) {
+#pragma unroll 1
+      for (int step = fed; step - fed < work.steps; step += kTeams, at.Advance(stages, kTeams)) {
         // On the first lap this does not wait: a new barrier counts as having ended an odd phase.
         empty(at.stage).Await(at.lap ^ 1);
         full(at.stage).ArriveExpecting(Operands::kXBytes + w_bytes);
@@ -105,13 +111,14 @@ __global__ void __launch_bounds__((kHopperThreads<kTokens, Operands::kTeams>), 1
   }
   if constexpr (kTokens == 256) GrowRegisters<232>();
 
-  at.stage = team;
+  if (warp == 0) epilogue.Anticipate(schedule.grid.WorkOf(blockIdx.x));
+  RingCursor at{team};
   auto state = operands.Prepare(x_ring, w_ring);
   for (uint32_t job = blockIdx.x; job < schedule.jobs; job += gridDim.x) {
     const BlockWork work = schedule.grid.WorkOf(job);
     int held = -1;
-    // Every thread arrives for itself. One for each warp would do, but racecheck cannot follow
-    // that.
+    // Every thread arrives for itself. One for each warp is no faster, and racecheck cannot follow
+    // it.
     const auto release = [&] {
       if (held >= 0) empty(held).Arrive();
     };
@@ -124,14 +131,11 @@ __global__ void __launch_bounds__((kHopperThreads<kTokens, Operands::kTeams>), 1
       full(at.stage).Await(at.lap);
       operands.Multiply(state, at.stage * Operands::kXBytes, at.stage * w_bytes, sums, release);
       held = at.stage;
-      if constexpr (!Operands::kAsync) release();
       at.Advance(stages, kTeams);
     } while (--steps_left > 0);
-    if constexpr (Operands::kAsync) {
-      AwaitWgmma<0>();
-      Pin(sums);
-      release();
-    }
+    AwaitWgmma<0>();
+    Pin(sums);
+    release();
     if constexpr (kTeams == 2) {
       AddTeams(sums, team, sums_at(w_ring + stages * w_bytes));
       if (team != 0) continue;

@@ -43,7 +43,7 @@ struct RingCursor {
   int stage = 0;
   uint32_t lap = 0;
 
-  __device__ __forceinline__ void Advance(int stages, int by = 1) {
+  __device__ __forceinline__ void Advance(int stages, int by) {
     stage += by;
     if (stage >= stages) {
       stage -= stages;
@@ -74,6 +74,20 @@ __device__ __forceinline__ void CopyBox(uint32_t shared, const CUtensorMap& map,
 // Starts to fetch a map, which the first copy would otherwise wait for.
 __device__ __forceinline__ void Prefetch(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Starts to bring bytes into L2.
+__device__ __forceinline__ void PrefetchBulk(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
+}
+
+// True in one lane of a whole warp. After any other test, the assembler wraps each copy in a loop
+// over the lanes.
+__device__ __forceinline__ bool Elected() {
+  uint32_t elected = 0;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.u32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
+  return elected != 0;
 }
 
 // Describes a row-major matrix for CopyBox, in boxes of `box_rows` by 128 bytes, swizzled.
@@ -144,9 +158,10 @@ __device__ __forceinline__ void Pin(Sum (&sums)[kCount]) {
 #define QUANTD_NAMES_64 QUANTD_NAMES_32 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define QUANTD_NAMES_128 QUANTD_NAMES_64 ", " \
+#define QUANTD_NAMES_96 QUANTD_NAMES_64 ", " \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define QUANTD_NAMES_128 QUANTD_NAMES_96 ", " \
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define QUANTD_SUMS_8(c, i) c(sums[(i)]), c(sums[(i) + 1]), c(sums[(i) + 2]), c(sums[(i) + 3]), \
@@ -154,6 +169,7 @@ __device__ __forceinline__ void Pin(Sum (&sums)[kCount]) {
 #define QUANTD_SUMS_16(c, i) QUANTD_SUMS_8(c, i), QUANTD_SUMS_8(c, (i) + 8)
 #define QUANTD_SUMS_32(c, i) QUANTD_SUMS_16(c, i), QUANTD_SUMS_16(c, (i) + 16)
 #define QUANTD_SUMS_64(c, i) QUANTD_SUMS_32(c, i), QUANTD_SUMS_32(c, (i) + 32)
+#define QUANTD_SUMS_96(c, i) QUANTD_SUMS_64(c, i), QUANTD_SUMS_32(c, (i) + 64)
 #define QUANTD_SUMS_128(c, i) QUANTD_SUMS_64(c, i), QUANTD_SUMS_64(c, (i) + 64)
 
 #define QUANTD_WGMMA_OF(type, tokens, count, operands)                                     \
@@ -178,6 +194,7 @@ __device__ __forceinline__ void Wgmma(float (&sums)[kCount], const uint32_t (&a)
   QUANTD_WGMMA(32, 16, "{%16, %17, %18, %19}, %20")
   QUANTD_WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
   QUANTD_WGMMA(128, 64, "{%64, %65, %66, %67}, %68")
+  QUANTD_WGMMA(192, 96, "{%96, %97, %98, %99}, %100")
   QUANTD_WGMMA(256, 128, "{%128, %129, %130, %131}, %132")
 }
 
@@ -196,6 +213,7 @@ __device__ __forceinline__ void WgmmaInt8(int32_t (&sums)[kCount], uint64_t a, u
   QUANTD_WGMMA_INT8(32, 16, "%16, %17")
   QUANTD_WGMMA_INT8(64, 32, "%32, %33")
   QUANTD_WGMMA_INT8(128, 64, "%64, %65")
+  QUANTD_WGMMA_INT8(192, 96, "%96, %97")
   QUANTD_WGMMA_INT8(256, 128, "%128, %129")
 }
 // clang-format on

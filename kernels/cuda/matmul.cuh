@@ -42,6 +42,13 @@ struct TileGrid {
   }
 };
 
+// A kernel reads the bias last of all, when nothing else would hide the wait for it.
+__device__ __forceinline__ void PrefetchBias(const format::Dense& dense, int64_t col) {
+  if (dense.bias == nullptr || col >= dense.n) return;
+  Prefetch(static_cast<const uint16_t*>(dense.bias) +
+           col * (dense.bias_dtype == DType::kF32 ? 2 : 1));
+}
+
 // Takes a block's sums. With one split they go to `finish`; with more they go to scratch, and this
 // is then the ForEach body that adds them in order.
 template <class Sum, class Finish>

@@ -8,13 +8,17 @@ template <int kTokens>
 struct Int8Operands {
   static constexpr int kDepth = PackedLayout::kDepth;
   static constexpr int kXBytes = kTokens * kDepth;
-  static constexpr bool kAsync = true;
   static constexpr int kTeams = 1;
 
   CUtensorMap x_map;
   CUtensorMap w_map;
 
   QUANTD_HD static int weight_bytes() { return PackedLayout::kRows * kDepth; }
+
+  __device__ __forceinline__ void Anticipate(const BlockWork& /*work*/) const {
+    Prefetch(w_map);
+    Prefetch(x_map);
+  }
 
   __device__ __forceinline__ void Request(const BlockWork& work, int step, bool /*idle*/,
                                           uint32_t x, uint32_t w, Barrier full) const {
@@ -50,7 +54,7 @@ struct Int8Operands {
 
 void LaunchHopperInt8(const format::Int8Layer& layer, const MatmulPlan& plan, Launcher& launcher) {
   const format::Dense& dense = layer.dense;
-  format::VisitWidth<16, 32, 64, 128, 256>(plan.tokens, [&]<int kTokens>() {
+  format::VisitWidth<16, 32, 64, 128, 192, 256>(plan.tokens, [&]<int kTokens>() {
     Int8Operands<kTokens> operands{};
     launcher.Note(MapMatrix(layer.x_codes, 1, dense.m, dense.k, kTokens, operands.x_map));
     launcher.Note(

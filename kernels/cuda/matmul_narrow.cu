@@ -20,7 +20,6 @@ __global__ void __maxnreg__(80)
   const int lane = threadIdx.x % kWarp;
   // The shuffle lets the assembler keep the loop in uniform registers.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-  const int warps = blockDim.x / kWarp;
   const int m = static_cast<int>(dense.m);
   const int k = static_cast<int>(dense.k);
   const int steps = static_cast<int>(layout.steps);
@@ -43,7 +42,7 @@ __global__ void __maxnreg__(80)
   const uint32_t x_to = Keep(first + x_offset + lane / 16 * kNarrowRowBytes + lane % 16 * 16);
   const int rows_left = static_cast<int>(Keep(m - lane / 16));
   const bool copies_params = Keep(lane < 8 << layout.sets_log2) != 0;
-  const int stride = warps * layout.chunk_bytes();
+  const int stride = kNarrowWarps * layout.chunk_bytes();
   const auto request = [&](int step, uint32_t offset) {
     if (step < steps) {
 #pragma unroll
@@ -58,13 +57,16 @@ __global__ void __maxnreg__(80)
       }
       codes += stride;
       params += stride;
-      col += warps * PackedLayout::kDepth;
+      col += kNarrowWarps * PackedLayout::kDepth;
     }
     CommitCopies();
   };
-  request(warp, 0);
-  request(warp + warps, stage_bytes);
-  const SharedTable table = ShareTable<Unpacker, 1>(tables, blockDim.x);
+  const SharedTable table = ShareTable<Unpacker, 1>(tables, kNarrowWarps * kWarp, [&] {
+    request(warp, 0);
+    request(warp + kNarrowWarps, stage_bytes);
+  });
+  const int64_t output = int64_t{blockIdx.x} * kOutputs + lane;
+  if (warp == 0) PrefetchBias(dense, output);
   if constexpr (Unpacker::kUsesTable) __syncthreads();
   LaneWeights<Unpacker, kNarrowSlabs> weights(first, 0, layout.sets_log2, table);
   // Tokens past the last repeat it, and their sums are dropped.
@@ -77,7 +79,7 @@ __global__ void __maxnreg__(80)
 
   float sums[kNarrowSlabs][kTokens / 2] = {};
   uint32_t offset = 0;
-  for (int step = warp; step < steps; step += warps, offset ^= stage_bytes) {
+  for (int step = warp; step < steps; step += kNarrowWarps, offset ^= stage_bytes) {
     AwaitCopies<1>();
     __syncwarp();
 #pragma unroll
@@ -98,7 +100,7 @@ __global__ void __maxnreg__(80)
       }
     }
     __syncwarp();
-    request(step + 2 * warps, offset);
+    request(step + 2 * kNarrowWarps, offset);
   }
 
   // A warp's sums take the place of its stages.
@@ -112,11 +114,10 @@ __global__ void __maxnreg__(80)
     }
   }
   __syncthreads();
-  const int64_t output = int64_t{blockIdx.x} * kOutputs + lane;
-  for (int token = warp; token < m && output < dense.n; token += warps) {
+  for (int token = warp; token < m && output < dense.n; token += kNarrowWarps) {
     float sum = 0;
-#pragma unroll 4
-    for (int from = 0; from < warps; ++from) {
+#pragma unroll
+    for (int from = 0; from < kNarrowWarps; ++from) {
       sum += reinterpret_cast<const float*>(
           shared)[from * (stage_bytes / 2) + token * kOutputs + lane];
     }
@@ -130,12 +131,16 @@ void LaunchNarrow(const format::MatmulTask& task, const MatmulPlan& plan, Launch
   static_assert(kOutputs == kWarp, "a lane adds up one output");
   const format::Dense& dense = task.dense;
   const LaunchShape shape{
-      format::CeilDiv(dense.n, kOutputs), plan.splits * kWarp,
-      plan.splits * 2 * NarrowStageBytes(plan.packed, static_cast<int>(dense.m))};
+      format::CeilDiv(dense.n, kOutputs), kNarrowWarps * kWarp,
+      kNarrowWarps * 2 * NarrowStageBytes(plan.packed, static_cast<int>(dense.m))};
   VisitUnpacker(task.weights, plan.packed.bits, [&]<class Unpacker>(Unpacker, const auto&) {
-    launcher.Launch(plan.tokens == 8 ? NarrowKernel<Unpacker, 8> : NarrowKernel<Unpacker, 16>,
-                    shape, static_cast<const uint8_t*>(task.packed), plan.packed,
-                    task.weights.storage.tables, dense);
+    format::VisitWidth<8, 16>(plan.tokens, [&]<int kTokens>() {
+      VisitFastest<Unpacker, kTokens>(plan.packed, [&]<class Fastest>(Fastest) {
+        launcher.Launch(NarrowKernel<Fastest, kTokens>, shape,
+                        static_cast<const uint8_t*>(task.packed), plan.packed,
+                        task.weights.storage.tables, dense);
+      });
+    });
   });
 }
 

@@ -4,6 +4,48 @@
 namespace quantd::cuda {
 namespace {
 
+// A lane's addresses for ldmatrix in an XTile.
+template <int kTokens>
+class LaneTokens {
+ public:
+  // `first` is the shared address of the first stage's tile.
+  __device__ __forceinline__ explicit LaneTokens(uint32_t first) {
+    const int lane = threadIdx.x % kWarp;
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      rows_[i] = Keep(first + XTile<kTokens>::Offset(lane % 8, 4 * i + lane / 8));
+  }
+
+  // A quarter's two B fragments for a group of 8 tokens, from the tile `offset` bytes on.
+  __device__ __forceinline__ void Load(uint32_t offset, int quarter, int group,
+                                       uint32_t (&b)[4]) const {
+    LoadMatrices(b, rows_[quarter % 2] + offset + quarter / 2 * XTile<kTokens>::kPanelBytes +
+                        group * 8 * 128);
+  }
+
+ private:
+  uint32_t rows_[2];
+};
+
+template <int kTokens, class Unpacker>
+__device__ __forceinline__ void MultiplyStep(LaneWeights<Unpacker>& weights, uint32_t w_offset,
+                                             const LaneTokens<kTokens>& tokens, uint32_t x_offset,
+                                             float (&sums)[kTokens / 2]) {
+  using T = typename Unpacker::Value;
+#pragma unroll
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    uint32_t a[2][4];
+    weights.Unpack(w_offset, quarter, a);
+#pragma unroll
+    for (int group = 0; group < kTokens / 8; ++group) {
+      uint32_t b[4];
+      tokens.Load(x_offset, quarter, group, b);
+      Mma<T>(sums + 4 * group, a[0], b[0], b[1]);
+      Mma<T>(sums + 4 * group, a[1], b[2], b[3]);
+    }
+  }
+}
+
 // With 8-bit weights the wide tile has two stages, to fit the 99 KiB of sm_86 and sm_89.
 template <class Unpacker, int kTokens>
 constexpr int kStages = kTokens == 16 ? 4 : (Unpacker::kBits == 8 ? 2 : 3);
@@ -41,9 +83,10 @@ __global__ void __launch_bounds__(kSlabThreads)
     CommitCopies();
   };
 
+  const SharedTable table = ShareTable<Unpacker, 1>(tables, kSlabThreads, [&] {
 #pragma unroll 1
-  for (int step = 0; step < kDepth - 1; ++step) request(step);
-  const SharedTable table = ShareTable<Unpacker, 1>(tables, kSlabThreads);
+    for (int step = 0; step < kDepth - 1; ++step) request(step);
+  });
   LaneWeights<Unpacker> weights(ring + X::kBytes, slab, layout.sets_log2, table);
   const LaneTokens<kTokens> tokens(ring);
   float sums[kTokens / 2] = {};

@@ -36,35 +36,40 @@ double HopperCost(const Gpu& gpu, const format::Dense& dense, const MatmulPlan& 
   const auto steps =
       static_cast<double>(CeilDiv(dense.k, int64_t{PackedLayout::kDepth} * plan.splits));
   // Unpacking or loading bounds a narrow tile's step, and the tensor cores a wide one's.
-  const double step = int8 ? 0.4 + 0.0017 * plan.tokens
-                           : std::max(0.28 + 0.0028 * plan.tokens, 0.0046 * plan.tokens);
-  const double streaming =
-      static_cast<double>(int8 ? dense.n * dense.k : plan.packed.bytes()) / 2.9e6;
-  const double ending = plan.splits > 1 ? 3.5 + 0.02 * plan.tokens : 0.5;
-  // The two never overlap fully, so more multiprocessors help even a plan that memory bounds.
+  const double step = int8 ? 0.11 + 0.0018 * plan.tokens
+                           : std::max(0.24 + 0.0031 * plan.tokens, 0.0046 * plan.tokens);
   const double computing = waves * steps * step;
-  return std::max(computing, streaming) + 0.1 * computing + waves * ending +
-         (plan.splits > 1 ? 0 : 2.5);
+  // Each further row of tiles reads the weights again, from L2 at best.
+  const double passes = 0.73 + 0.27 * static_cast<double>(CeilDiv(dense.m, plan.tokens));
+  const double streaming =
+      passes * static_cast<double>(int8 ? dense.n * dense.k : plan.packed.bytes()) / 3.1e6;
+  const double ending =
+      plan.splits > 1 ? waves * (3.3 + 0.025 * plan.tokens) : 1.7 + waves * 0.023 * plan.tokens;
+  // The two never overlap fully, so more multiprocessors help even a plan that memory bounds.
+  return std::max(computing, streaming) + 0.23 * std::min(computing, streaming) + ending;
 }
 
 // The narrow kernel starts sooner and spreads more evenly, but each of its blocks reads all of x.
 bool PrefersNarrow(const Gpu& gpu, const format::MatmulTask& task,
                    const std::optional<MatmulPlan>& hopper) {
   const format::Dense& dense = task.dense;
-  if (CeilDiv(dense.n, kNarrowSlabs * 16) <= gpu.multiprocessors && dense.k <= 8192) return true;
+  const int64_t narrow_blocks = CeilDiv(dense.n, kNarrowSlabs * 16);
+  if (narrow_blocks <= gpu.multiprocessors && dense.k <= 8192) {
+    return !hopper || dense.m <= 8 || 2 * narrow_blocks > gpu.multiprocessors;
+  }
   if (!hopper) return dense.m <= 8;
   // Only the Hopper kernel has room for an 8-bit table without bank conflicts.
   if (dense.m > 4 || std::holds_alternative<Blockwise8>(task.weights.scheme)) return false;
   // At 2 bits arithmetic sets the pace, and with so few rows the narrow kernel has less of it.
   const int64_t blocks = hopper->packed.blocks * hopper->splits;
   const int64_t places = format::RoundUp(blocks, gpu.multiprocessors);
-  return hopper->packed.bits == 2 || hopper->splits > 2 || blocks * 5 < places * 4;
+  return hopper->packed.bits == 2 || hopper->splits > 2 || blocks * 5 < places * 3;
 }
 
 std::optional<MatmulPlan> BestHopperPlan(const Gpu& gpu, const format::MatmulTask& task) {
   std::optional<MatmulPlan> best;
   double best_cost = INFINITY;
-  for (const int tokens : {16, 32, 64, 128, 256}) {
+  for (const int tokens : kHopperTiles) {
     for (const int splits : {1, 2, 3, 4, 6, 8}) {
       const auto plan = HopperPlan(gpu, task, tokens, splits);
       if (!plan) continue;
@@ -101,13 +106,13 @@ PackedLayout PackedLayoutOf(const format::Matrix& weights) {
   return layout;
 }
 
-std::optional<MatmulPlan> NarrowPlan(const Gpu& gpu, const format::MatmulTask& task, int warps) {
+std::optional<MatmulPlan> NarrowPlan(const Gpu& gpu, const format::MatmulTask& task) {
   const PackedLayout packed = PackedLayoutFor(task);
   const int64_t m = task.dense.m;
   if (packed.bits == 0 || m > 16) return std::nullopt;
-  const int bytes = 2 * warps * NarrowStageBytes(packed, static_cast<int>(m));
+  const int bytes = 2 * kNarrowWarps * NarrowStageBytes(packed, static_cast<int>(m));
   if (bytes + kSharedOverhead > gpu.shared_bytes) return std::nullopt;
-  return MatmulPlan{Kernel::kNarrow, m <= 8 ? 8 : 16, warps, 2, packed};
+  return MatmulPlan{Kernel::kNarrow, m <= 8 ? 8 : 16, kNarrowWarps, 2, packed};
 }
 
 std::optional<MatmulPlan> HopperPlan(const Gpu& gpu, const format::MatmulTask& task, int tokens,
@@ -126,8 +131,7 @@ std::optional<MatmulPlan> HopperPlan(const Gpu& gpu, const format::MatmulTask& t
     if (dense.k % 16 != 0 || dense.k > format::kInt8SafeDepth) return std::nullopt;
     stage = (tokens + PackedLayout::kRows) * kDepth;
   } else {
-    // The widest tile is built for 4-bit weights only.
-    if (packed.bits == 0 || (tokens == 256 && packed.bits != 4)) return std::nullopt;
+    if (packed.bits == 0 || !HasTile(tokens, packed.bits)) return std::nullopt;
     stage = tokens * kDepth * 2 + packed.chunk_bytes();
   }
   const bool wide_table = std::holds_alternative<Blockwise8>(task.weights.scheme);
@@ -144,9 +148,7 @@ MatmulPlan PlanMatmul(const Gpu& gpu, const format::MatmulTask& task) {
   const format::Dense& dense = task.dense;
   const std::optional<MatmulPlan> hopper = BestHopperPlan(gpu, task);
   if (PrefersNarrow(gpu, task, hopper)) {
-    for (const int warps : {8, 4}) {
-      if (const auto narrow = NarrowPlan(gpu, task, warps)) return *narrow;
-    }
+    if (const auto narrow = NarrowPlan(gpu, task)) return *narrow;
   }
   if (hopper) return *hopper;
   const PackedLayout packed = PackedLayoutFor(task);

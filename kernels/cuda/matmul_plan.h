@@ -14,8 +14,8 @@ namespace quantd::cuda {
 //   codes    [8 slabs of 16 rows][bits / 2 pieces][32 lanes][16 bytes]
 //   params   [sets][8 slabs][8 groups of 4 lanes][the group's 2 rows], one word each
 //
-// A lane's codes are those of its tensor-core A fragments, in order, with the two codes of a
-// register 16 bits apart. So a chunk is one linear copy, and a lane unpacks with masks alone.
+// A lane's codes are those of its tensor-core A fragments, in order, and placed within each word
+// as its unpacker likes. So a chunk is one linear copy, and no lane needs another's codes.
 struct PackedLayout {
   static constexpr int kRows = 128;
   static constexpr int kDepth = 128;
@@ -74,6 +74,10 @@ struct MatmulPlan {
 
 // The side of the tile of the kernels that read weights as they are stored.
 inline constexpr int kPlainTile = 64;
+// The widths of the Hopper kernel's tile. To save time in the build, packed weights have the two
+// widest only at 4 bits.
+inline constexpr std::array kHopperTiles = {16, 32, 64, 128, 192, 256};
+constexpr bool HasTile(int tokens, int bits) { return tokens <= 128 || bits == 4; }
 inline constexpr int kMaxStages = 8;
 // The Hopper kernel keeps a copy of an 8-bit codebook for each lane.
 inline constexpr int kWideTableBytes = 256 * 32 * 4;
@@ -88,6 +92,7 @@ QUANTD_HD constexpr int TeamSumBytes(int teams, int tokens) {
 // A block of the narrow kernel has this many slabs. Each of its warps has two stages, which hold
 // the slabs' share of a chunk and then the step's rows of x, padded to spread them over the banks.
 inline constexpr int kNarrowSlabs = 2;
+inline constexpr int kNarrowWarps = 8;
 inline constexpr int kNarrowRowBytes = PackedLayout::kDepth * 2 + 16;
 QUANTD_HD int NarrowStageBytes(const PackedLayout& layout, int m) {
   return layout.chunk_bytes() / 8 * kNarrowSlabs + m * kNarrowRowBytes;
@@ -96,7 +101,7 @@ QUANTD_HD int NarrowStageBytes(const PackedLayout& layout, int m) {
 MatmulPlan PlanMatmul(const Gpu& gpu, const format::MatmulTask& task);
 
 // The plans among which PlanMatmul chooses, or none if one does not suit the problem or the GPU.
-std::optional<MatmulPlan> NarrowPlan(const Gpu& gpu, const format::MatmulTask& task, int warps);
+std::optional<MatmulPlan> NarrowPlan(const Gpu& gpu, const format::MatmulTask& task);
 std::optional<MatmulPlan> HopperPlan(const Gpu& gpu, const format::MatmulTask& task, int tokens,
                                      int splits);
 

@@ -27,17 +27,26 @@ struct XTile {
 
 // Copies a codebook to shared memory, kCopies times over so that lanes meet in no bank. The first
 // `threads` threads call it, and must pass a barrier before they use the result.
+//
+// Loads end in the order in which they start. So `meanwhile` is the place to start other copies:
+// behind them the table would come late, and would keep the first step from overlapping the second.
 template <class Unpacker, int kCopies>
-__device__ __forceinline__ SharedTable ShareTable(const void* tables, int threads) {
+__device__ __forceinline__ SharedTable ShareTable(const void* tables, int threads,
+                                                  const auto& meanwhile) {
   if constexpr (Unpacker::kUsesTable) {
+    static_assert(kCopies == 1 || kCopies == kWarp);
     constexpr int kWords = kCopies << Unpacker::kBits;
     __shared__ float table[kWords];
     const float* values = static_cast<const format::Codebook*>(tables)->values;
+    const float first = __ldg(values + threadIdx.x % kWords / kCopies);
+    meanwhile();
+    if (threadIdx.x < kWords) table[threadIdx.x] = first;
 #pragma unroll 8
-    for (int i = threadIdx.x; i < kWords; i += threads) table[i] = __ldg(values + i / kCopies);
-    static_assert(kCopies == 1 || kCopies == kWarp);
+    for (int i = threadIdx.x + threads; i < kWords; i += threads)
+      table[i] = __ldg(values + i / kCopies);
     return {reinterpret_cast<const uint8_t*>(table + threadIdx.x % kCopies), kCopies == 1 ? 2 : 7};
   } else {
+    meanwhile();
     return {};
   }
 }
@@ -51,9 +60,9 @@ class LaneWeights {
   __device__ __forceinline__ LaneWeights(uint32_t first, int slab, int sets_log2, SharedTable table)
       : codes_(Keep(first + slab * kSlabBytes + threadIdx.x % kWarp * 16)), table_(table) {
 #pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      const int set = quarter << sets_log2 >> 2;
-      params_[quarter] =
+    for (int i = 0; i < kSets; ++i) {
+      const int set = (i << sets_log2) / kSets;
+      params_[i] =
           Keep(first + kCount * (kSlabBytes + set * 64) + slab * 64 + threadIdx.x % kWarp / 4 * 8);
     }
   }
@@ -68,22 +77,29 @@ class LaneWeights {
       LoadShared(words,
                  codes_ + offset + further * kSlabBytes + quarter * 8 / (4 * kPairs) * kWarp * 16);
     }
-    uint32_t params[2];
-    LoadShared(params, params_[quarter] + offset + further * 64);
+    auto& sets = sets_[further];
+    if (quarter * kSets % 4 == 0) {
+      uint32_t params[2];
+      LoadShared(params, params_[quarter * kSets / 4] + offset + further * 64);
+      sets[0] = Unpacker::Prepare(params[0], table_);
+      sets[1] = Unpacker::Prepare(params[1], table_);
+    }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int pair = quarter * 8 + i;
       fragments[i / 4][i % 4] =
-          Unpacker::Unpack(words[pair / kPairs % 4], pair % kPairs, params[i % 2], table_);
+          Unpacker::Unpack(words[pair / kPairs % 4], pair % kPairs, sets[i % 2], table_);
     }
   }
 
  private:
+  static constexpr int kSets = Unpacker::kSets;
   static constexpr int kSlabBytes = 16 * PackedLayout::kDepth * Unpacker::kBits / 8;
 
   uint32_t codes_;
-  uint32_t params_[4];
-  SharedTable table_;
+  uint32_t params_[kSets];
+  typename Unpacker::Table table_;
+  typename Unpacker::Set sets_[kNarrowSlabs][2];
   uint32_t words_[kNarrowSlabs][4];
 };
 
@@ -92,48 +108,5 @@ __device__ __forceinline__ int OutputOfSum(int i) {
   return PackedLayout::RowInSlab(threadIdx.x % kWarp / 4, i / 2 % 2);
 }
 __device__ __forceinline__ int TokenOfSum(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
-
-// A lane's addresses for ldmatrix in an XTile.
-template <int kTokens>
-class LaneTokens {
- public:
-  // `first` is the shared address of the first stage's tile.
-  __device__ __forceinline__ explicit LaneTokens(uint32_t first) {
-    const int lane = threadIdx.x % kWarp;
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      rows_[i] = Keep(first + XTile<kTokens>::Offset(lane % 8, 4 * i + lane / 8));
-  }
-
-  // A quarter's two B fragments for a group of 8 tokens, from the tile `offset` bytes on.
-  __device__ __forceinline__ void Load(uint32_t offset, int quarter, int group,
-                                       uint32_t (&b)[4]) const {
-    LoadMatrices(b, rows_[quarter % 2] + offset + quarter / 2 * XTile<kTokens>::kPanelBytes +
-                        group * 8 * 128);
-  }
-
- private:
-  uint32_t rows_[2];
-};
-
-// The step with mma.sync.
-template <int kTokens, class Unpacker>
-__device__ __forceinline__ void MultiplyStep(LaneWeights<Unpacker>& weights, uint32_t w_offset,
-                                             const LaneTokens<kTokens>& tokens, uint32_t x_offset,
-                                             float (&sums)[kTokens / 2]) {
-  using T = typename Unpacker::Value;
-#pragma unroll
-  for (int quarter = 0; quarter < 4; ++quarter) {
-    uint32_t a[2][4];
-    weights.Unpack(w_offset, quarter, a);
-#pragma unroll
-    for (int group = 0; group < kTokens / 8; ++group) {
-      uint32_t b[4];
-      tokens.Load(x_offset, quarter, group, b);
-      Mma<T>(sums + 4 * group, a[0], b[0], b[1]);
-      Mma<T>(sums + 4 * group, a[1], b[2], b[3]);
-    }
-  }
-}
 
 }  // namespace quantd::cuda

@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(kBlockThreads)
       const int fragment = piece * kPairs + i / 4;
       const uint8_t* pair = &codes[slab * 16 + PackedLayout::RowInSlab(lane / 4, i % 2)]
                                   [fragment * 16 + i % 4 / 2 * 8 + lane % 4 * 2];
-      words[i / kPairs] |= (pair[0] | uint32_t{pair[1]} << 16) << (i % kPairs * kBits);
+      words[i / kPairs] |= uint32_t{pair[0]} << Unpacker::BitOf(i % kPairs, 0) |
+                           uint32_t{pair[1]} << Unpacker::BitOf(i % kPairs, 1);
     }
     reinterpret_cast<uint4*>(chunk)[(slab * (kBits / 2) + piece) * kWarp + lane] = {
         words[0], words[1], words[2], words[3]};

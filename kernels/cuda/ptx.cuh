@@ -49,6 +49,11 @@ __device__ __forceinline__ void AwaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// Starts to bring a value into L2.
+__device__ __forceinline__ void Prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 // Loads four 8x8 matrices of 16-bit values. Lane i names row i % 8 of matrix i / 8.
 __device__ __forceinline__ void LoadMatrices(uint32_t (&out)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -93,6 +98,14 @@ __device__ __forceinline__ void Mma(Sum* sums, const uint32_t (&a)[4], uint32_t 
 __device__ __forceinline__ uint32_t MaskOr(uint32_t word, uint32_t mask, uint32_t bits) {
   uint32_t out = 0;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(out) : "r"(word), "r"(mask), "r"(bits));
+  return out;
+}
+
+// Four of the eight bytes, by the low nibbles of `selector`, which must be below 8. __byte_perm
+// would spend an instruction to make sure of that.
+__device__ __forceinline__ uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t out = 0;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selector));
   return out;
 }
 

@@ -31,6 +31,18 @@ class MatmulTest : public Conformance {
            << " for " << ToString(weights.quantized.info.scheme) << " " << Name(x.info.dtype);
   }
 
+  void CheckAffineGrid(int bits) {
+    for (const int group : {64, 128}) {
+      for (const Shape& shape : {Shape{512, 512}, {512, 1024}, {1024, 512}, {1024, 1024}}) {
+        for (const DType dtype : kFloatTypes) {
+          const Weights weights = MakeWeights(ToString(Affine{bits, group}), dtype, shape);
+          for (const int64_t m : {1, 8, 32, 33, 64}) EXPECT_TRUE(Multiplies(weights, {m}));
+          EXPECT_TRUE(Multiplies(weights, {33}, {.transpose = false}));
+        }
+      }
+    }
+  }
+
   // All the formats that a matmul decodes.
   static std::vector<std::string> WeightSpecs() {
     std::vector<std::string> specs = {"gptq:group=64", "gptq:group=32,version=2,g_idx=true",
@@ -43,19 +55,9 @@ class MatmulTest : public Conformance {
 };
 QUANTD_ON_BACKENDS(MatmulTest, "cpu", "cuda", "cuda_portable");
 
-TEST_P(MatmulTest, AffineGrid) {
-  for (const int bits : {2, 4, 8}) {
-    for (const int group : {64, 128}) {
-      for (const Shape& shape : {Shape{512, 512}, {512, 1024}, {1024, 512}, {1024, 1024}}) {
-        for (const DType dtype : kFloatTypes) {
-          const Weights weights = MakeWeights(ToString(Affine{bits, group}), dtype, shape);
-          for (const int64_t m : {1, 8, 32, 33, 64}) EXPECT_TRUE(Multiplies(weights, {m}));
-          EXPECT_TRUE(Multiplies(weights, {33}, {.transpose = false}));
-        }
-      }
-    }
-  }
-}
+TEST_P(MatmulTest, AffineGridOfTwoBits) { CheckAffineGrid(2); }
+TEST_P(MatmulTest, AffineGridOfFourBits) { CheckAffineGrid(4); }
+TEST_P(MatmulTest, AffineGridOfEightBits) { CheckAffineGrid(8); }
 
 TEST_P(MatmulTest, XHasAnyRank) {
   for (const DType dtype : kFloatTypes) {

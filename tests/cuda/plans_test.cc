@@ -15,6 +15,16 @@ void MustSucceed(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
 }
 
+// Makes each odd row of x pick one column of the weights, so that its outputs are exact.
+Tensor WithUnitRows(const Tensor& x) {
+  const int64_t k = x.info.shape[1];
+  std::vector<float> values = ValuesOf(x);
+  for (int64_t row = 1; row < x.info.shape[0]; row += 2) {
+    for (int64_t col = 0; col < k; ++col) values[row * k + col] = col == row / 2 * 37 % k ? 1 : 0;
+  }
+  return MakeTensor(x.info.dtype, x.info.shape, values);
+}
+
 class PlansTest : public testing::Test {
  protected:
   void SetUp() override {
@@ -46,10 +56,8 @@ class PlansTest : public testing::Test {
     cuda::Gpu portable = gpu_;
     portable.hopper = false;
     std::vector<MatmulPlan> plans = {cuda::PlanMatmul(portable, task)};
-    for (const int warps : {4, 8, 16}) {
-      if (const auto plan = cuda::NarrowPlan(gpu_, task, warps)) plans.push_back(*plan);
-    }
-    for (const int tokens : {16, 32, 64, 128, 256}) {
+    if (const auto plan = cuda::NarrowPlan(gpu_, task)) plans.push_back(*plan);
+    for (const int tokens : cuda::kHopperTiles) {
       for (const int count : splits) {
         if (const auto plan = cuda::HopperPlan(gpu_, task, tokens, count)) plans.push_back(*plan);
       }
@@ -62,7 +70,7 @@ class PlansTest : public testing::Test {
     const QuantizedTensor weights =
         Must(Reference().Quantize(Gaussian(dtype, shape, random_), Spec(spec)));
     const Tensor dense = Must(Reference().Dequantize(weights));
-    const Tensor x = Gaussian(dtype, {m, shape[1]}, random_);
+    const Tensor x = WithUnitRows(Gaussian(dtype, {m, shape[1]}, random_));
     const Tensor bias = Gaussian(dtype, {shape[0]}, random_);
     const Tensor reference = Must(Reference().Matmul(weights, x, {true, bias}));
 
@@ -103,6 +111,12 @@ class PlansTest : public testing::Test {
       EXPECT_TRUE(SameBytes(run(), first));
       EXPECT_TRUE(spec.starts_with("int8") ? SameBytes(y.data, reference.data)
                                            : IsProduct(y, x, dense, {true, bias}));
+      const size_t row_bytes = y.data.size() / m;
+      for (int64_t row = 1; row < m; row += 2) {
+        EXPECT_TRUE(SameBytes(ByteView(y.data).subspan(row * row_bytes, row_bytes),
+                              ByteView(reference.data).subspan(row * row_bytes, row_bytes)))
+            << "row " << row;
+      }
     }
     memory_.clear();
   }
@@ -113,26 +127,38 @@ class PlansTest : public testing::Test {
   Random random_{11};
 };
 
-TEST_F(PlansTest, EveryTileAndSplit) {
-  // More steps than stages, and a short last one. N is a multiple of 4 in only one of the two.
-  for (const char* spec : {"affine:group=32", "int8"}) {
-    CheckEveryPlan(spec, DType::kF16, 270, {260, 1312}, {1, 2, 3, 4, 6, 8});
-    CheckEveryPlan(spec, DType::kBF16, 7, {131, 4640}, {1, 2, 3, 4, 6, 8});
-  }
+// These have more steps than stages, and a short last one. N is a multiple of 4 in only one shape.
+TEST_F(PlansTest, EveryTileAndSplitOfManyRows) {
+  CheckEveryPlan("affine:group=32", DType::kF16, 270, {260, 1312}, {1, 2, 3, 4, 6, 8});
+}
+
+TEST_F(PlansTest, EveryTileAndSplitOfFewRows) {
+  CheckEveryPlan("affine:group=32", DType::kBF16, 7, {131, 4640}, {1, 2, 3, 4, 6, 8});
+}
+
+TEST_F(PlansTest, EveryTileAndSplitOfInt8) {
+  CheckEveryPlan("int8", DType::kF16, 270, {260, 1312}, {1, 2, 3, 4, 6, 8});
+  CheckEveryPlan("int8", DType::kBF16, 7, {131, 4640}, {1, 2, 3, 4, 6, 8});
   CheckEveryPlan("int8:threshold=3", DType::kF16, 20, {132, 400}, {1, 2});
 }
 
-TEST_F(PlansTest, EveryUnpacker) {
-  for (const char* spec :
-       {"affine:bits=2,group=128", "affine:bits=4,group=64", "affine:bits=8,group=32",
-        "rowwise:bits=2", "rowwise:bits=4", "rowwise:bits=8", "nf4", "blockwise8:block=64",
-        "fp8:scale=block", "int4:symmetric=false"}) {
-    for (const DType dtype : {DType::kF16, DType::kBF16}) {
-      for (const int64_t m : {1, 11, 40})
-        CheckEveryPlan(spec, dtype, m, {136, 384}, {m == 11 ? 2 : 1});
-    }
+class UnpackersTest : public PlansTest, public testing::WithParamInterface<const char*> {};
+
+TEST_P(UnpackersTest, InEveryKernel) {
+  for (const DType dtype : {DType::kF16, DType::kBF16}) {
+    for (const int64_t m : {2, 11, 40})
+      CheckEveryPlan(GetParam(), dtype, m, {136, 384}, {m == 11 ? 2 : 1});
   }
 }
+
+// At 2 bits and with a 4-bit table, the size of a group chooses between two unpackers.
+INSTANTIATE_TEST_SUITE_P(Plans, UnpackersTest,
+                         testing::Values("affine:bits=2,group=128", "affine:bits=2,group=64",
+                                         "affine:bits=4,group=64", "affine:bits=8,group=32",
+                                         "rowwise:bits=2", "rowwise:bits=4", "rowwise:bits=8",
+                                         "nf4:block=32", "nf4", "fp4:block=128",
+                                         "blockwise8:block=64", "fp8:scale=block",
+                                         "int4:symmetric=false"));
 
 // The planner needs no GPU.
 TEST(Planner, FitsEveryGpuAndReachesEveryKernel) {
