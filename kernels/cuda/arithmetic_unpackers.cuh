@@ -53,7 +53,9 @@ struct AffineUnpacker : UnpackerOf<T, kBits> {
   __device__ static uint32_t Pack(const auto& params) {
     return NarrowPair<T>(params.scale, params.bias);
   }
-  __device__ __forceinline__ static uint32_t Decode(Pair<T> codes, uint32_t params) {
+  __device__ __forceinline__ static uint32_t Decode(const Pair<T>& codes, uint32_t params,
+                                                    bool exact_products = false) {
+    if (exact_products) return AsWord(__hfma2(codes, Lows<T>(params), Highs<T>(params)));
     return AsWord(__hadd2_rn(__hmul2_rn(codes, Lows<T>(params)), Highs<T>(params)));
   }
   __device__ __forceinline__ static uint32_t Unpack(uint32_t word, int i, uint32_t params,
@@ -81,7 +83,8 @@ struct RowwiseUnpacker : UnpackerOf<T, kBits, 1> {
   __device__ static uint32_t Pack(const auto& params) {
     return NarrowPair<Code>(params.scale, params.shift);
   }
-  __device__ __forceinline__ static uint32_t Decode(__half2 codes, uint32_t params) {
+  __device__ __forceinline__ static uint32_t Decode(const __half2& codes, uint32_t params,
+                                                    bool /*exact_products*/ = false) {
     if constexpr (kIsF16<T>) {
       return AsWord(__hfma2(codes, Lows<Code>(params), Highs<Code>(params)));
     } else {
