@@ -66,11 +66,12 @@ class PlansTest : public testing::Test {
   }
 
   void CheckEveryPlan(const std::string& spec, DType dtype, int64_t m, const Shape& shape,
-                      const std::vector<int>& splits) {
+                      const std::vector<int>& splits, bool unit_rows = false) {
     const QuantizedTensor weights =
         Must(Reference().Quantize(Gaussian(dtype, shape, random_), Spec(spec)));
     const Tensor dense = Must(Reference().Dequantize(weights));
-    const Tensor x = WithUnitRows(Gaussian(dtype, {m, shape[1]}, random_));
+    Tensor x = Gaussian(dtype, {m, shape[1]}, random_);
+    if (unit_rows) x = WithUnitRows(x);
     const Tensor bias = Gaussian(dtype, {shape[0]}, random_);
     const Tensor reference = Must(Reference().Matmul(weights, x, {true, bias}));
 
@@ -112,7 +113,7 @@ class PlansTest : public testing::Test {
       EXPECT_TRUE(spec.starts_with("int8") ? SameBytes(y.data, reference.data)
                                            : IsProduct(y, x, dense, {true, bias}));
       const size_t row_bytes = y.data.size() / m;
-      for (int64_t row = 1; row < m; row += 2) {
+      for (int64_t row = 1; unit_rows && row < m; row += 2) {
         EXPECT_TRUE(SameBytes(ByteView(y.data).subspan(row * row_bytes, row_bytes),
                               ByteView(reference.data).subspan(row * row_bytes, row_bytes)))
             << "row " << row;
@@ -146,8 +147,10 @@ class UnpackersTest : public PlansTest, public testing::WithParamInterface<const
 
 TEST_P(UnpackersTest, InEveryKernel) {
   for (const DType dtype : {DType::kF16, DType::kBF16}) {
-    for (const int64_t m : {2, 11, 40})
+    for (const int64_t m : {1, 11, 40})
       CheckEveryPlan(GetParam(), dtype, m, {136, 384}, {m == 11 ? 2 : 1});
+    for (const int64_t m : {2, 11, 40})
+      CheckEveryPlan(GetParam(), dtype, m, {136, 384}, {m == 11 ? 2 : 1}, /*unit_rows=*/true);
   }
 }
 
