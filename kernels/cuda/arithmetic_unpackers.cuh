@@ -5,9 +5,6 @@
 
 namespace quantd::cuda {
 
-template <class T>
-inline constexpr bool kIsF16 = std::is_same_v<T, format::F16>;
-
 // A float whose last mantissa bit is worth 1 takes a code by a bitwise or, with no conversion.
 // These are 1024 in f16 and 128 in bf16, twice.
 template <class T>

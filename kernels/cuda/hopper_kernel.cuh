@@ -151,6 +151,14 @@ __global__ void __launch_bounds__((kHopperThreads<kTokens, Operands::kTeams>), 1
   }
 }
 
+// Calls `f<kTokens>()` for the one of kHopperTiles that is `tokens`.
+template <class F>
+void VisitTile(int tokens, const F& f) {
+  [&]<size_t... kAt>(std::index_sequence<kAt...>) {
+    format::VisitWidth<kHopperTiles[kAt]...>(tokens, f);
+  }(std::make_index_sequence<kHopperTiles.size()>());
+}
+
 template <int kTokens, class Operands, class Finish>
 void LaunchHopperKernel(const Operands& operands, const Finish& finish, const MatmulPlan& plan,
                         Launcher& launcher) {

@@ -18,10 +18,10 @@ struct TwoBitUnpacker : UnpackerOf<typename Arithmetic::Value, 2, kMostSets> {
   __device__ __forceinline__ static Set Prepare(uint32_t params, SharedTable /*table*/) {
     using Code = typename Arithmetic::Code;
     // The codes 0 and 1, whose products are exact, and 2 and 3. Each 16-bit instruction saved here
-    // counts, since it would wait for a turn among the wgmma.
-    constexpr bool kF16 = std::is_same_v<Code, format::F16>;
-    return {Arithmetic::Decode(AsPair<Code>(kF16 ? 0x3c000000U : 0x3f800000U), params, true),
-            Arithmetic::Decode(AsPair<Code>(kF16 ? 0x42004000U : 0x40404000U), params)};
+    // makes the narrowest wgmma tile measurably faster.
+    return {
+        Arithmetic::Decode(AsPair<Code>(kIsF16<Code> ? 0x3c000000U : 0x3f800000U), params, true),
+        Arithmetic::Decode(AsPair<Code>(kIsF16<Code> ? 0x42004000U : 0x40404000U), params)};
   }
   __device__ __forceinline__ static uint32_t Unpack(uint32_t word, int i, Set values,
                                                     SharedTable /*table*/) {

@@ -78,7 +78,7 @@ void LaunchHopper(const format::MatmulTask& task, const MatmulPlan& plan, Launch
   CUtensorMap x_map{};
   launcher.Note(MapMatrix(dense.x, 2, dense.m, dense.k, plan.tokens, x_map));
   VisitUnpacker<T>(task.weights, plan.packed.bits, [&]<class Unpacker>(Unpacker, const auto&) {
-    format::VisitWidth<16, 32, 64, 128, 192, 256>(plan.tokens, [&]<int kTokens>() {
+    VisitTile(plan.tokens, [&]<int kTokens>() {
       if constexpr (HasTile(kTokens, Unpacker::kBits)) {
         VisitFastest<Unpacker, kTokens>(plan.packed, [&]<class Fastest>(Fastest) {
           const PackedOperands<Fastest, kTokens> operands{x_map,

@@ -54,7 +54,7 @@ struct Int8Operands {
 
 void LaunchHopperInt8(const format::Int8Layer& layer, const MatmulPlan& plan, Launcher& launcher) {
   const format::Dense& dense = layer.dense;
-  format::VisitWidth<16, 32, 64, 128, 192, 256>(plan.tokens, [&]<int kTokens>() {
+  VisitTile(plan.tokens, [&]<int kTokens>() {
     Int8Operands<kTokens> operands{};
     launcher.Note(MapMatrix(layer.x_codes, 1, dense.m, dense.k, kTokens, operands.x_map));
     launcher.Note(

@@ -17,6 +17,9 @@
 
 namespace quantd::cuda {
 
+template <class T>
+inline constexpr bool kIsF16 = std::is_same_v<T, format::F16>;
+
 // Where a lane finds a codebook's entries in shared memory: at `base + (code << shift)`.
 struct SharedTable {
   const uint8_t* base;
