@@ -39,23 +39,6 @@ inline void OrderLikeNibbles(float* x, int64_t count, bool high_first) {
   }
 }
 
-// Rounds to T. A NaN must have no bits that bf16 lacks.
-template <class T>
-HWY_INLINE hn::Vec<Floats> RoundVector(hn::Vec<Floats> values) {
-  const Floats d;
-  const Words words;
-  if constexpr (std::is_same_v<T, format::F16>) {
-    return hn::PromoteTo(d, hn::DemoteTo(hn::Rebind<hwy::float16_t, Floats>(), values));
-  } else if constexpr (std::is_same_v<T, format::BF16>) {
-    const auto bits = hn::BitCast(words, values);
-    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
-    const auto raised = hn::Add(hn::Add(bits, hn::Set(words, 0x7fff)), odd);
-    return hn::BitCast(d, hn::And(raised, hn::Set(words, 0xffff0000U)));
-  } else {
-    return values;
-  }
-}
-
 // The 16 values of each of `spans` spans of a row, from `col` on.
 template <class T, class Decoder>
 HWY_INLINE void DecodeTables(const Decoder& decoder, int64_t row, int64_t col, int64_t span,
@@ -69,7 +52,6 @@ HWY_INLINE void DecodeTables(const Decoder& decoder, int64_t row, int64_t col, i
     for (int code = 0; code < 16; ++code) tables[i * 16 + code] = decoder.Value(code, mine);
   }
   RoundArray<T>(tables, spans * 16);
-  for (int64_t i = 0; i < spans; ++i) Lookup::Arrange(tables + i * 16);
 }
 
 // AffineDecoder::Value rounds twice, and the compiler has no instruction for that. A span is a
@@ -89,7 +71,6 @@ HWY_INLINE void DecodeTables(const format::AffineDecoder<T>& decoder, int64_t ro
       hn::Store(RoundVector<T>(hn::Add(product, hn::Set(d, biases[i]))), d, tables + i * 16 + code);
     }
   }
-  for (int64_t i = 0; i < spans; ++i) Lookup::Arrange(tables + i * 16);
 }
 
 // `depth` codes times as many values of x.
@@ -123,7 +104,9 @@ HWY_NOINLINE void MultiplyNibbleRows(const Decoder decoder, const format::CodeSt
     std::array<float, kNibbleRows> sums{};
     for (int64_t col = 0; col < dense.k; col += kNibbleSpans * span) {
       const int64_t depth = std::min(kNibbleSpans * span, dense.k - col);
-      DecodeTables<T>(decoder, row, col, span, format::CeilDiv(depth, span), tables);
+      const int64_t spans = format::CeilDiv(depth, span);
+      DecodeTables<T>(decoder, row, col, span, spans, tables);
+      for (int64_t i = 0; i < spans; ++i) Lookup::Arrange(tables + i * 16);
       const uint8_t* bytes = codes.base + (row * codes.row_bits + col * 4) / 8;
       for (int64_t m = 0; m < dense.m; ++m)
         sums[m] += DotNibbles<T>(bytes, tables, span, x + m * dense.k + col, depth);

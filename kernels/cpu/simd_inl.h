@@ -54,16 +54,32 @@ HWY_INLINE void NarrowArray(const float* HWY_RESTRICT in, int64_t count, T* HWY_
   for (; i < count; ++i) out[i] = format::Narrow<T>(in[i]);
 }
 
+// Rounds to T. f16 needs kNativeF16, and for bf16 a NaN must have no bits that it lacks.
+template <class T>
+HWY_INLINE hn::Vec<Floats> RoundVector(hn::Vec<Floats> values) {
+  const Floats d;
+  const hn::RebindToUnsigned<Floats> words;
+  if constexpr (std::is_same_v<T, format::F16>) {
+    return hn::PromoteTo(d, hn::DemoteTo(hn::Rebind<hwy::float16_t, Floats>(), values));
+  } else if constexpr (std::is_same_v<T, format::BF16>) {
+    const auto bits = hn::BitCast(words, values);
+    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
+    const auto raised = hn::Add(hn::Add(bits, hn::Set(words, 0x7fff)), odd);
+    return hn::BitCast(d, hn::And(raised, hn::Set(words, 0xffff0000U)));
+  } else {
+    return values;
+  }
+}
+
 // Rounds to T in place.
 template <class T>
 HWY_INLINE void RoundArray(float* values, int64_t count) {
   int64_t i = 0;
   if constexpr (kNativeF16 && std::is_same_v<T, format::F16>) {
     const Floats d;
-    const hn::Rebind<hwy::float16_t, Floats> halves;
     const auto lanes = static_cast<int64_t>(hn::Lanes(d));
     for (; i + lanes <= count; i += lanes) {
-      hn::StoreU(hn::PromoteTo(d, hn::DemoteTo(halves, hn::LoadU(d, values + i))), d, values + i);
+      hn::StoreU(RoundVector<T>(hn::LoadU(d, values + i)), d, values + i);
     }
   }
   for (; i < count; ++i) values[i] = format::RoundTo<T>(values[i]);
