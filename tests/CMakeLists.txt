@@ -60,3 +60,6 @@ add_test(NAME quantd_tests COMMAND quantd_tests)
 # The packages' tests build this from outside. Here it is only known to the linter.
 add_executable(quantd_example EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/cpp/main.cc)
 target_link_libraries(quantd_example PRIVATE quantd::client)
+
+add_executable(quantd_released_program released/program.cc)
+target_link_libraries(quantd_released_program PRIVATE quantd::client)

@@ -1,5 +1,6 @@
 """Runs the built programs, and others."""
 
+import contextlib
 import re
 import socket
 import subprocess
@@ -109,3 +110,12 @@ class Server(Process):
 
     def quantctl(self, *arguments, **options):
         return run(*self.command(*arguments), **options)
+
+
+@contextlib.contextmanager
+def sharing_server(*flags, program=BIN / "quantd"):
+    """A server that takes shared memory, and its unix: address."""
+    with tempfile.TemporaryDirectory() as folder:
+        local = [f"--unix_socket={folder}/socket", "--shared_memory_mib=64"]
+        with Server(*local, *flags, program=program) as server:
+            yield server, f"unix:{folder}/socket"
