@@ -11,8 +11,11 @@ set(QUANTD_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO, ON or OFF")
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Layers.cmake)
 
 add_subdirectory(kernels/format)
+add_subdirectory(kernels/method)
+add_subdirectory(kernels/ops)
 if(QUANTD_SERVER)
   add_subdirectory(kernels/cpu)
   if(QUANTD_HAS_CUDA)

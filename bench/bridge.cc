@@ -35,13 +35,15 @@ json ToJson(const std::vector<Part>& parts) {
 
 }  // namespace
 
-format::Task Bind(const Problem& problem, const Buffers& buffers) {
-  const Signature& signature = problem.signature;
-  format::Task task =
-      format::Bind(problem.operation, 0, signature.units, {buffers.inputs, signature.inputs.size()},
-                   {buffers.outputs, signature.outputs.size()}, buffers.tables);
-  if (auto* matmul = std::get_if<format::MatmulTask>(&task)) matmul->packed = buffers.packed;
-  return task;
+server::Memory MemoryOf(const Problem& problem, const Buffers& buffers) {
+  server::Memory memory{{}, nullptr, buffers.constants, buffers.workspace, buffers.scratch};
+  const auto bind = [&](const std::vector<ops::Operand>& operands, void* const* addresses) {
+    for (const ops::Operand& operand : operands)
+      memory.operands.Set(operand.part.name, *addresses++);
+  };
+  bind(problem.program.operands().inputs, buffers.inputs);
+  bind(problem.program.operands().outputs, buffers.outputs);
+  return memory;
 }
 
 extern "C" {
@@ -49,13 +51,12 @@ extern "C" {
 // Null, after a message on standard error, for a request that is not valid.
 Problem* QuantdCreate(const char* request) {
   try {
-    const Operation operation = OperationOf(json::parse(request));
-    const Signature signature = format::Describe(operation);
-    const std::vector<uint8_t> tables = format::Tables(Subject(operation).scheme);
+    const server::Program program(OperationOf(json::parse(request)));
+    const Signature signature = program.operands().signature();
     const json description = {{"inputs", ToJson(signature.inputs)},
                               {"outputs", ToJson(signature.outputs)},
-                              {"tables", tables}};
-    return new Problem{operation, signature, description.dump()};
+                              {"constants", program.constants()}};
+    return new Problem{program, description.dump()};
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return nullptr;
@@ -66,14 +67,14 @@ void QuantdDestroy(const Problem* problem) { delete problem; }
 
 const char* QuantdDescribe(const Problem* problem) { return problem->description.c_str(); }
 
-int64_t QuantdCpuScratchBytes(const Problem* problem, const Buffers* buffers) {
-  return cpu::ScratchBytes(Bind(*problem, *buffers));
+int64_t QuantdCpuScratchBytes(const Problem* problem) {
+  return problem->program.ScratchBytes(cpu::Sizer(), problem->piece());
 }
 
 void QuantdCpuRun(const Problem* problem, const Buffers* buffers) {
   static cpu::ThreadPool threads(cpu::AvailableCores());
-  const cpu::Context context{&threads, buffers->scratch, buffers->fault};
-  std::visit([&](const auto& task) { cpu::Run(task, context); }, Bind(*problem, *buffers));
+  const ops::TaskList list = problem->program.Tasks(problem->piece(), MemoryOf(*problem, *buffers));
+  cpu::Run(list.tasks, {&threads, list.scratch, buffers->fault});
 }
 
 }  // extern "C"

@@ -1,30 +1,32 @@
-// The C interface through which bench/bridge.py runs the kernels that the server dispatches.
+// The C interface through which bench/bridge.py runs the server's programs.
 #pragma once
 
 #include <cstdint>
 
-#include "quantd/format/task.h"
+#include "server/runtime/program.h"
 
 namespace quantd::bench {
 
 struct Problem {
-  Operation operation;
-  Signature signature;
-  // The signature and the scheme's tables, as JSON.
+  server::Program program;
+  // The operands and the constants, as JSON.
   std::string description;
+
+  // The whole operation.
+  ops::Piece piece() const { return {0, program.operands().units}; }
 };
 
-// Where one run's data lies. bridge.py declares the same fields.
+// Where one run's data lies, with operands in the order of the description. bridge.py declares the
+// same fields.
 struct Buffers {
   void** inputs;
   void** outputs;
-  void* tables;
-  void* packed;
+  void* constants;
+  void* workspace;
   void* scratch;
   format::Fault* fault;
 };
 
-// The whole operation as one task.
-format::Task Bind(const Problem& problem, const Buffers& buffers);
+server::Memory MemoryOf(const Problem& problem, const Buffers& buffers);
 
 }  // namespace quantd::bench

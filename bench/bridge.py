@@ -46,7 +46,7 @@ class Plan(ctypes.Structure):
 class _Buffers(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_void_p)
-        for name in ("inputs", "outputs", "tables", "packed", "scratch", "fault")
+        for name in ("inputs", "outputs", "constants", "workspace", "scratch", "fault")
     )
 
 
@@ -56,7 +56,7 @@ def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(os.environ.get("QUANTD_BENCH_LIBRARY", str(default)))
     library.QuantdCreate.restype = ctypes.c_void_p
     library.QuantdDescribe.restype = ctypes.c_char_p
-    for name in ("QuantdCpuScratchBytes", "QuantdCudaScratchBytes", "QuantdCudaPackedBytes"):
+    for name in ("QuantdCpuScratchBytes", "QuantdCudaScratchBytes", "QuantdCudaWorkspaceBytes"):
         if hasattr(library, name):
             getattr(library, name).restype = ctypes.c_int64
     return library
@@ -110,7 +110,8 @@ class Kernel:
         self.plan = Plan(portable=portable)
         self._portable = portable
         self._kept: list[object] = []
-        self._buffers.tables = self._keep(torch.tensor(described["tables"], dtype=torch.uint8))
+        constants = torch.tensor(described["constants"], dtype=torch.uint8)
+        self._buffers.constants = self._keep(constants)
         self._buffers.fault = self._keep(torch.zeros(1, dtype=torch.int64))
         self._reserve()
 
@@ -135,16 +136,18 @@ class Kernel:
 
     def prepack(self) -> None:
         """Repeats the repacking of a matmul's weights, which the constructor has done once."""
-        self._check(self._call("QuantdCudaPrepack", _stream()))
+        self._check(self._call("QuantdCudaSetup", _stream()))
 
     def _reserve(self) -> None:
         if self._device.type == "cpu":
-            self._buffers.scratch = self._allocate(self._call("QuantdCpuScratchBytes"))
+            self._buffers.scratch = self._allocate(
+                self._library.QuantdCpuScratchBytes(self._problem)
+            )
             return
-        scratch = self._call("QuantdCudaScratchBytes", ctypes.byref(self.plan))
+        scratch = self._library.QuantdCudaScratchBytes(self._problem, ctypes.byref(self.plan))
         self._buffers.scratch = self._allocate(scratch)
-        if packed := self._call("QuantdCudaPackedBytes"):
-            self._buffers.packed = self._allocate(packed)
+        if workspace := self._library.QuantdCudaWorkspaceBytes(self._problem):
+            self._buffers.workspace = self._allocate(workspace)
             self.prepack()
 
     def _call(self, name: str, *arguments: object) -> int:

@@ -1,5 +1,5 @@
 #include "bench/bridge.h"
-#include "kernels/cuda/matmul_plan.h"
+#include "kernels/cuda/matmul/plan.h"
 
 namespace quantd::bench {
 namespace {
@@ -28,31 +28,28 @@ cuda::Gpu GpuFor(const Override& choice) {
 
 extern "C" {
 
-int64_t QuantdCudaScratchBytes(const Problem* problem, const Buffers* buffers,
-                               const Override* choice) {
-  return cuda::ScratchBytes(GpuFor(*choice), Bind(*problem, *buffers));
+int64_t QuantdCudaScratchBytes(const Problem* problem, const Override* choice) {
+  return problem->program.ScratchBytes(cuda::Sizer(GpuFor(*choice)), problem->piece());
 }
 
-int64_t QuantdCudaPackedBytes(const Problem* problem, const Buffers* buffers) {
-  const format::Task task = Bind(*problem, *buffers);
-  const auto* matmul = std::get_if<format::MatmulTask>(&task);
-  return matmul == nullptr ? 0 : cuda::PackedBytes(*matmul);
+int64_t QuantdCudaWorkspaceBytes(const Problem* problem) {
+  return problem->program.WorkspaceBytes(cuda::Sizer(GpuFor({})));
 }
 
-int QuantdCudaPrepack(const Problem* problem, const Buffers* buffers, cudaStream_t stream) {
-  const auto matmul = std::get<format::MatmulTask>(Bind(*problem, *buffers));
-  return cuda::Run(format::PrepackTask{matmul.weights, buffers->packed}, {GpuFor({}), stream});
+int QuantdCudaSetup(const Problem* problem, const Buffers* buffers, cudaStream_t stream) {
+  return cuda::Run(problem->program.Setup(MemoryOf(*problem, *buffers)).tasks,
+                   {GpuFor({}), stream});
 }
 
 // Returns a cudaError_t, or -1 if the plan asked for does not exist. Writes the plan that ran back
 // to `choice`.
 int QuantdCudaRun(const Problem* problem, const Buffers* buffers, Override* choice,
                   cudaStream_t stream) {
-  const cuda::Context context{GpuFor(*choice), stream, buffers->scratch, buffers->fault};
-  const format::Task task = Bind(*problem, *buffers);
-  const auto* matmul = std::get_if<format::MatmulTask>(&task);
-  if (matmul == nullptr)
-    return std::visit([&](const auto& any) { return cuda::Run(any, context); }, task);
+  const ops::TaskList list = problem->program.Tasks(problem->piece(), MemoryOf(*problem, *buffers));
+  const cuda::Context context{GpuFor(*choice), stream, list.scratch, buffers->fault};
+  const auto* matmul =
+      list.tasks.size() == 1 ? std::get_if<ops::MatmulTask>(list.tasks.data()) : nullptr;
+  if (matmul == nullptr) return cuda::Run(list.tasks, context);
 
   cuda::MatmulPlan plan = cuda::PlanMatmul(context.gpu, *matmul);
   if (choice->tokens != 0) {

@@ -185,7 +185,7 @@ def _time_plans(weights: Weights, m: int) -> dict[str, float]:
 
 
 def sweep() -> Iterator[Record]:
-    """Times every plan, to fit the rule in kernels/cuda/matmul_plan.cc."""
+    """Times every plan, to fit the rule in kernels/cuda/matmul/plan.cc."""
     timing.PAUSE_SECONDS = 0.01
     for scheme, shape in itertools.product((AFFINE, "int8"), SHAPES + CLIFF_SHAPES):
         weights = Weights(scheme, torch.float16, shape)

@@ -41,7 +41,7 @@ Channels::Channels(const Target& target, const ClientOptions& options,
       slots_(options.connections) {}
 
 Channels::Lease Channels::Take() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   Slot& slot = *std::ranges::min_element(slots_, {}, &Slot::busy);
   if (slot.healthy == nullptr) slot.healthy = Open(true);
   // A server that is about to stop still serves, and is better than none: it may be a sidecar, or
@@ -50,7 +50,7 @@ Channels::Lease Channels::Take() {
   if (none && slot.any == nullptr) slot.any = Open(false);
   ++slot.busy;
   return {none ? &slot.any : &slot.healthy, [this, &slot](const void* /*channel*/) {
-            const std::scoped_lock returning(mutex_);
+            const Lock returning(mutex_);
             --slot.busy;
           }};
 }

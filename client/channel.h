@@ -6,10 +6,10 @@
 #include <grpcpp/security/credentials.h>
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "client/target.h"
+#include "common/mutex.h"
 #include "quantd/client.h"
 
 namespace quantd::client {
@@ -43,8 +43,8 @@ class Channels {
   const std::string uri_;
   const std::string server_name_;
   const std::shared_ptr<grpc::ChannelCredentials> credentials_;
-  std::mutex mutex_;
-  std::vector<Slot> slots_;
+  Mutex mutex_;
+  std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Also reads the server's word on whether another try could help.

@@ -79,7 +79,7 @@ Connection::Connection(ClientOptions options, const Target& target,
       token_(options_.token) {}
 
 absl::StatusOr<std::string> Connection::Token() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (!options_.token_file.empty() && absl::Now() - token_read_ >= absl::Seconds(1)) {
     const auto tokens = ReadTokens(options_.token_file);
     // A file that is being replaced must not fail a call.
@@ -152,7 +152,7 @@ std::unique_ptr<Exchange> Connection::TakeIdle() {
   // Declared first, so that they are closed outside the lock.
   std::unique_ptr<Exchange> oldest;
   std::unique_ptr<Exchange> newest;
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (idle_.size() > 1 && idle_.front()->age() >= kStreamLife) {
     oldest = std::move(idle_.front());
     idle_.pop_front();
@@ -169,7 +169,7 @@ absl::Status Connection::WithMatmulStream(const CallOptions& call, bool bulk,
   const auto run = [&](std::unique_ptr<Exchange> exchange) {
     absl::Status status = use(*exchange);
     if (kept && exchange->open()) {
-      const std::scoped_lock lock(mutex_);
+      const Lock lock(mutex_);
       idle_.push_back(std::move(exchange));
     }
     return status;
@@ -182,8 +182,7 @@ absl::Status Connection::WithMatmulStream(const CallOptions& call, bool bulk,
       if (!Retryable(status) || call.stop.stop_requested()) return status;
     }
     QUANTD_ASSIGN_OR_RETURN(const Headers headers, HeadersFor(call));
-    return run(std::make_unique<Exchange>((bulk ? bulk_ : express_).Take(),
-                                          wire::Rpc::kQuantizedMatmul, headers,
+    return run(std::make_unique<Exchange>((bulk ? bulk_ : express_).Take(), MatmulOp::kRpc, headers,
                                           absl::InfiniteFuture()));
   });
 }
@@ -199,7 +198,7 @@ absl::StatusOr<std::shared_ptr<Region>> Connection::Share(int64_t bytes, const C
     return region->Handle(target_.socket_path, token, call.deadline).status();
   };
   QUANTD_RETURN_IF_ERROR(Retry(call, attempt));
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   std::erase_if(regions_, [](const auto& known) { return known.expired(); });
   regions_.push_back(region);
   return region;
@@ -209,7 +208,7 @@ absl::Status Connection::FindShared(Segment& segment, Payload& payload, const Ca
   if (target_.socket_path.empty()) return absl::OkStatus();
   std::vector<std::shared_ptr<Region>> regions;
   {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     for (const auto& known : regions_) {
       if (auto region = known.lock()) regions.push_back(std::move(region));
     }

@@ -3,11 +3,11 @@
 #include <deque>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "client/exchange.h"
 #include "client/region.h"
+#include "common/mutex.h"
 
 namespace quantd::client {
 
@@ -52,12 +52,12 @@ class Connection {
   Channels bulk_;
   Channels express_;
 
-  std::mutex mutex_;
-  std::string token_;
-  absl::Time token_read_ = absl::InfinitePast();
-  std::vector<std::weak_ptr<Region>> regions_;
+  Mutex mutex_;
+  std::string token_ ABSL_GUARDED_BY(mutex_);
+  absl::Time token_read_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  std::vector<std::weak_ptr<Region>> regions_ ABSL_GUARDED_BY(mutex_);
   // The most recently used last.
-  std::deque<std::unique_ptr<Exchange>> idle_;
+  std::deque<std::unique_ptr<Exchange>> idle_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace quantd::client

@@ -27,7 +27,7 @@ Exchange::Exchange(Channels::Lease channel, wire::Rpc rpc, const Headers& header
   // The headers go with the first message, and StartCall has no event of its own.
   context_->set_initial_metadata_corked(true);
   stream_ = grpc::GenericStub(*channel_).PrepareCall(
-      context_.get(), absl::StrCat("/quantd.v1.Quantizer/", wire::NameOf(rpc)), &queue_);
+      context_.get(), absl::StrCat("/quantd.v1.Quantizer/", rpc), &queue_);
   stream_->StartCall(nullptr);
 }
 

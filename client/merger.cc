@@ -20,7 +20,7 @@ size_t BytesOf(const Merger::Matmul& matmul) { return matmul.x.data.size() + mat
 
 absl::StatusOr<Summary> Merger::Run(const Matmul& matmul, const Send& send) {
   using State = Waiter::State;
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   if (in_flight_ < kMostInFlight) {
     ++in_flight_;
   } else {
@@ -36,13 +36,13 @@ absl::StatusOr<Summary> Merger::Run(const Matmul& matmul, const Send& send) {
           lock, absl::ToChronoNanoseconds(std::clamp(left, absl::Milliseconds(1), absl::Hours(1))));
     }
     if (waiter->state == State::kDone) {
-      lock.unlock();
+      lock.Release();
       // After a failure each goes by itself, and so meets only its own error.
       return waiter->summary ? *std::move(waiter->summary) : send(matmul);
     }
   }
   const Group others = TakeAlike(matmul);
-  lock.unlock();
+  lock.Release();
   std::optional<Summary> joint;
   {
     const absl::Cleanup land = [&] { Land(others, joint); };
@@ -104,7 +104,7 @@ void Merger::Land(const Group& others, const std::optional<Summary>& summary) {
     waiter->summary = summary;
     if (waiter->summary) waiter->summary->part_bytes["y"] = std::ssize(waiter->matmul.y);
   }
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   for (const auto& waiter : others) waiter->state = Waiter::State::kDone;
   std::shared_ptr<Waiter> next;
   if (queue_.empty()) {
@@ -114,7 +114,7 @@ void Merger::Land(const Group& others, const std::optional<Summary>& summary) {
     queue_.pop_front();
     next->state = Waiter::State::kLeading;
   }
-  lock.unlock();
+  lock.Release();
   if (next != nullptr) next->changed.notify_one();
   for (const auto& waiter : others) waiter->changed.notify_one();
 }

@@ -6,10 +6,10 @@
 #include <functional>
 #include <list>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
+#include "common/mutex.h"
 #include "quantd/client.h"
 
 namespace quantd::client {
@@ -46,14 +46,14 @@ class Merger {
   };
   using Group = std::vector<std::shared_ptr<Waiter>>;
 
-  Group TakeAlike(const Matmul& first);
+  Group TakeAlike(const Matmul& first) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   static absl::StatusOr<Summary> SendJoined(const Matmul& first, const Group& others,
                                             const Send& send);
   void Land(const Group& others, const std::optional<Summary>& summary);
 
-  std::mutex mutex_;
-  std::list<std::shared_ptr<Waiter>> queue_;
-  int in_flight_ = 0;
+  Mutex mutex_;
+  std::list<std::shared_ptr<Waiter>> queue_ ABSL_GUARDED_BY(mutex_);
+  int in_flight_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace quantd::client

@@ -7,7 +7,7 @@ namespace quantd::client {
 
 template <class F>
 absl::Status Payload::Guarded(const F& call) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   QUANTD_RETURN_IF_ERROR(failure_);
   try {
     const absl::Status status = call();
@@ -20,6 +20,7 @@ absl::Status Payload::Guarded(const F& call) {
 }
 
 absl::Status Payload::Open() {
+  const Lock lock(mutex_);
   for (const Part& part : signature_.inputs) {
     QUANTD_RETURN_IF_ERROR(source_.Open(part));
     progress_.bytes_to_send += part.bytes();
@@ -68,7 +69,7 @@ absl::Status Payload::Deliver(Stretch& stretch, const absl::Cord& elements) {
   const auto bytes = static_cast<int64_t>(elements.size());
   const int64_t offset = stretch.offset + std::exchange(stretch.reached, stretch.reached + bytes);
   uint8_t* room = nullptr;
-  QUANTD_RETURN_IF_ERROR(Guarded([&] {
+  QUANTD_RETURN_IF_ERROR(Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     room = sink_.Receive(*stretch.part, offset, bytes);
     progress_.bytes_received += bytes;
     return absl::OkStatus();
@@ -85,14 +86,14 @@ absl::Status Payload::Deliver(Stretch& stretch, const absl::Cord& elements) {
 }
 
 void Payload::Count(int64_t sent, int64_t received) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   progress_.bytes_sent += sent;
   progress_.bytes_received += received;
 }
 
 void Payload::Report() {
   if (!call_.progress) return;
-  Guarded([&] {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     call_.progress(progress_);
     return absl::OkStatus();
   }).IgnoreError();

@@ -2,9 +2,9 @@
 
 #include <absl/strings/cord.h>
 
-#include <mutex>
 #include <vector>
 
+#include "common/mutex.h"
 #include "common/request.h"
 #include "quantd/client.h"
 
@@ -58,9 +58,9 @@ class Payload {
   Source& source_;
   Sink& sink_;
   const CallOptions& call_;
-  std::mutex mutex_;
-  absl::Status failure_;
-  Progress progress_;
+  Mutex mutex_;
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  Progress progress_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace quantd::client

@@ -46,7 +46,7 @@ Region::~Region() {
 
 absl::StatusOr<std::string> Region::Handle(const std::string& socket_path, const std::string& token,
                                            absl::Time deadline) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (StillOpen(socket_)) return handle_;
   absl::StatusOr<Descriptor> socket =
       ConnectLocal(socket_path + kSharedMemorySuffix, deadline - absl::Now());

@@ -3,10 +3,10 @@
 #include <absl/status/statusor.h>
 
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "common/local_socket.h"
+#include "common/mutex.h"
 #include "quantd/io.h"
 
 namespace quantd::client {
@@ -30,10 +30,10 @@ class Region {
 
   Descriptor memory_;
   MutableByteView bytes_;
-  std::mutex mutex_;
+  Mutex mutex_;
   // The server keeps the region for as long as this is open.
-  Descriptor socket_;
-  std::string handle_;
+  Descriptor socket_ ABSL_GUARDED_BY(mutex_);
+  std::string handle_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace quantd::client

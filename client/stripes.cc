@@ -3,8 +3,8 @@
 #include <absl/time/clock.h>
 
 #include <algorithm>
-#include <mutex>
 
+#include "common/mutex.h"
 #include "common/parallel.h"
 #include "common/status.h"
 
@@ -17,11 +17,16 @@ using format::CeilDiv;
 constexpr int64_t kLeastStripe = 8 << 20;
 constexpr int64_t kMostStripe = 128 << 20;
 
+// Whether a run of its units is the same operation on a smaller tensor.
+bool RunsOverValues(const Operation& operation) {
+  return std::visit([](const auto& op) { return requires { op.info; }; }, operation);
+}
+
 class Cutter {
  public:
   Cutter(const Operation& operation, const Payload& payload, int workers)
       : operation_(operation), payload_(payload), signature_(payload.signature()) {
-    if (workers < 2 || signature_.whole || std::holds_alternative<MatmulOp>(operation)) return;
+    if (workers < 2 || signature_.whole || !RunsOverValues(operation)) return;
     const int64_t bytes = Bytes(Subject(operation).tensor);
     if (bytes < 2 * kLeastStripe) return;
     const int64_t wanted = std::clamp(bytes / (2 * workers), kLeastStripe, kMostStripe);
@@ -45,12 +50,15 @@ class Cutter {
       shape =
           length % layout_.unit == 0 ? Shape{length / layout_.unit, layout_.unit} : Shape{length};
     }
-    const QuantizedInfo info{Subject(operation_).scheme, {Subject(operation_).tensor.dtype, shape}};
-    const bool quantize = std::holds_alternative<QuantizeOp>(operation_);
-    const Operation part = quantize ? Operation(QuantizeOp{info}) : Operation(DequantizeOp{info});
+    Operation part = operation_;
+    std::visit(
+        [&](auto& op) {
+          if constexpr (requires { op.info; }) op.info.tensor.shape = shape;
+        },
+        part);
     const absl::StatusOr<Signature> signature = Describe(part);
     Segment segment = payload_.Whole({part});
-    segment.request.origin = Origin{whole, first * (layout_.flat ? 1 : Cols(whole))};
+    segment.request.origin = ops::Origin{whole, first * (layout_.flat ? 1 : Cols(whole))};
     if (!signature.ok() || !Narrow(segment.inputs, signature->inputs, index) ||
         !Narrow(segment.outputs, signature->outputs, index)) {
       return std::nullopt;
@@ -87,7 +95,7 @@ class Cutter {
 class Tally {
  public:
   void Add(size_t index, const Summary& stripe) {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     if (index == 0) summary_.device = stripe.device;
     summary_.queue += stripe.queue;
     summary_.upload += stripe.upload;
@@ -97,6 +105,7 @@ class Tally {
   }
 
   Summary Result(int64_t stripes) {
+    const Lock lock(mutex_);
     summary_.total = absl::Now() - start_;
     summary_.stripes = static_cast<int>(stripes);
     return std::move(summary_);
@@ -104,8 +113,8 @@ class Tally {
 
  private:
   const absl::Time start_ = absl::Now();
-  std::mutex mutex_;
-  Summary summary_;
+  Mutex mutex_;
+  Summary summary_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -56,7 +56,7 @@ absl::StatusOr<grpc::ByteBuffer> Sender::NextMessage() {
     const auto most = static_cast<int64_t>(share * 4 * wire::kMessagePayloadBytes) + 4096;
     const int64_t bytes = std::min(
         {stretch.bytes - cursor.done, most, wire::kMessagePayloadBytes - writer_.payload_bytes()});
-    QUANTD_ASSIGN_OR_RETURN(grpc::Slice slice, Piece(cursor, bytes));
+    QUANTD_ASSIGN_OR_RETURN(grpc::Slice slice, SliceOf(cursor, bytes));
     writer_.AddChunk(stretch.part->name, cursor.done, std::move(slice));
     cursor.done += bytes;
     left_ -= bytes;
@@ -65,7 +65,7 @@ absl::StatusOr<grpc::ByteBuffer> Sender::NextMessage() {
   return writer_.Finish();
 }
 
-absl::StatusOr<grpc::Slice> Sender::Piece(const Cursor& cursor, int64_t bytes) {
+absl::StatusOr<grpc::Slice> Sender::SliceOf(const Cursor& cursor, int64_t bytes) {
   const auto size = static_cast<size_t>(bytes);
   if (const uint8_t* lent = payload_.Lend(*cursor.stretch, cursor.done, bytes)) {
     if (bytes < kLeastLoan) return grpc::Slice(lent, size);

@@ -22,7 +22,7 @@ struct Cursor {
 };
 
 // Cuts the input into messages, in the order in which the server can use it: first the parts that
-// every tile needs, then the others abreast.
+// every piece needs, then the others abreast.
 class Sender {
  public:
   Sender(wire::Rpc rpc, Segment& segment, Payload& payload);
@@ -36,7 +36,7 @@ class Sender {
   bool Repaid(absl::Duration patience);
 
  private:
-  absl::StatusOr<grpc::Slice> Piece(const Cursor& cursor, int64_t bytes);
+  absl::StatusOr<grpc::Slice> SliceOf(const Cursor& cursor, int64_t bytes);
 
   Payload& payload_;
   std::vector<Cursor> cursors_;

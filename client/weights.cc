@@ -1,20 +1,39 @@
 // Client's calls on resident weights.
 #include <absl/time/clock.h>
 
+#include <set>
+
 #include "client/connection.h"
 #include "client/merger.h"
 #include "client/vector_sink.h"
+#include "common/mutex.h"
 #include "common/status.h"
 #include "quantd/v1/quantizer.grpc.pb.h"
 
 namespace quantd {
 namespace client {
 
+// The handle that a server last gave for some weights. Thread-safe.
+class Handles {
+ public:
+  // It lasts as long as this does, whatever is set later.
+  const std::string& latest() const { return *latest_; }
+  void Set(const std::string& handle) {
+    const Lock lock(mutex_);
+    latest_ = &*all_.insert(handle).first;
+  }
+
+ private:
+  Mutex mutex_;
+  std::set<std::string> all_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<const std::string*> latest_ = nullptr;
+};
+
 struct Resident {
   WeightsInfo info;
   QuantizedTensor tensor;
   std::vector<uint8_t> bias;
-  std::string handle;
+  Handles handles;
   // Held during an upload, so that callers who miss together do not all send the weights.
   std::timed_mutex uploading;
   std::atomic<int64_t> uploads = 0;
@@ -30,7 +49,7 @@ struct Resident {
 namespace {
 
 // A matmul with more input and output than this goes over the connections for bulk work.
-constexpr int64_t kSmallBytes = 1 << 20;
+constexpr size_t kSmallBytes = 1 << 20;
 // Each miss after an upload means that someone dropped the weights in between.
 constexpr int kMostMisses = 8;
 
@@ -49,7 +68,8 @@ std::shared_ptr<Resident> NewResident(QuantizedTensor tensor, const WeightsOptio
 template <class Run>
 absl::StatusOr<Outcome> Put(const PutWeightsOp& op, Source& source, Sink& sink,
                             const CallOptions& call, const Run& run) {
-  QUANTD_ASSIGN_OR_RETURN(const Signature signature, WireSignature(op));
+  QUANTD_ASSIGN_OR_RETURN(const Signature signature,
+                          Checked([&] { return ops::WireSignature(op); }));
   Payload payload(signature, source, sink, call);
   QUANTD_RETURN_IF_ERROR(payload.Open());
   Segment segment = payload.Whole({op});
@@ -72,14 +92,15 @@ absl::Status PutAgain(Resident& weights, int64_t seen, bool insist, Exchange& ex
   };
   MemorySource source = weights.NewSource();
   VectorSink sink;
-  QUANTD_RETURN_IF_ERROR(Put({weights.info}, source, sink, quiet, run).status());
+  QUANTD_ASSIGN_OR_RETURN(const Outcome put, Put({weights.info}, source, sink, quiet, run));
+  weights.handles.Set(put.handle);
   ++weights.uploads;
   return absl::OkStatus();
 }
 
 ResidentMatmulOp OpFor(const Resident& weights, const TensorInfo& x,
                        const ResidentMatmulOptions& options) {
-  return {.handle = weights.handle,
+  return {.handle = weights.handles.latest(),
           .x = x,
           .bias = options.bias ? std::optional(options.bias->info.dtype) : std::nullopt,
           .output = options.output,
@@ -89,7 +110,12 @@ ResidentMatmulOp OpFor(const Resident& weights, const TensorInfo& x,
 
 absl::StatusOr<Signature> SignatureFor(const Resident& weights, const TensorInfo& x,
                                        const ResidentMatmulOptions& options) {
-  return WireSignature(weights.info, OpFor(weights, x, options));
+  return Checked(
+      [&] { return ops::Describe(weights.info, OpFor(weights, x, options)).signature(); });
+}
+
+const Part& ResultPart(const Signature& signature) {
+  return ops::PartNamed(signature.outputs, "y");
 }
 
 absl::StatusOr<Summary> Send(Connection& connection, Resident& weights, const Signature& signature,
@@ -103,7 +129,7 @@ absl::StatusOr<Summary> Send(Connection& connection, Resident& weights, const Si
   Payload payload(signature, source, sink, call);
   QUANTD_RETURN_IF_ERROR(payload.Open());
   Segment segment = payload.Whole({OpFor(weights, x.info, options)});
-  const bool bulk = segment.inputs.back().bytes + segment.outputs[0].bytes > kSmallBytes;
+  const bool bulk = x.data.size() + y.size() > kSmallBytes;
 
   Outcome outcome;
   const auto attempt = [&](Exchange& exchange) -> absl::Status {
@@ -113,6 +139,7 @@ absl::StatusOr<Summary> Send(Connection& connection, Resident& weights, const Si
       QUANTD_ASSIGN_OR_RETURN(outcome, exchange.Run(segment, payload, call, false));
       if (!outcome.weights_missing) return absl::OkStatus();
       QUANTD_RETURN_IF_ERROR(PutAgain(weights, seen, misses > 0, exchange, call));
+      segment.request.op = OpFor(weights, x.info, options);
     }
     return absl::NotFoundError("the server lost the weights as often as they were put");
   };
@@ -124,15 +151,15 @@ absl::StatusOr<Summary> Multiply(Connection& connection, Resident& weights,
                                  const Signature& signature, const TensorView& x, MutableByteView y,
                                  const ResidentMatmulOptions& options, const CallOptions& call) {
   // Rows that stand alone, in buffers of the right size, and a call with nothing of its own.
-  const int64_t x_bytes = signature.inputs.back().bytes();
-  const int64_t y_bytes = signature.outputs[0].bytes();
+  const int64_t x_bytes = ops::PartNamed(signature.inputs, "x").bytes();
+  const Part& result = ResultPart(signature);
   if (options.reproducible || signature.whole || signature.inputs.size() > 1 || x_bytes == 0 ||
-      x_bytes != std::ssize(x.data) || y_bytes != std::ssize(y) ||
-      x_bytes + y_bytes > kSmallBytes || call.stop.stop_possible() || call.progress ||
+      x_bytes != std::ssize(x.data) || result.bytes() != std::ssize(y) ||
+      x.data.size() + y.size() > kSmallBytes || call.stop.stop_possible() || call.progress ||
       !call.metadata.empty()) {
     return Send(connection, weights, signature, x, y, options, call);
   }
-  const Merger::Matmul own{&connection, x, signature.outputs[0].tensor.dtype, y, call.deadline};
+  const Merger::Matmul own{&connection, x, result.tensor.dtype, y, call.deadline};
   return weights.merger.Run(own, [&](const Merger::Matmul& matmul) -> absl::StatusOr<Summary> {
     if (&matmul == &own) return Send(connection, weights, signature, x, y, options, call);
     QUANTD_ASSIGN_OR_RETURN(const Signature joint, SignatureFor(weights, matmul.x.info, options));
@@ -143,14 +170,14 @@ absl::StatusOr<Summary> Multiply(Connection& connection, Resident& weights,
 }  // namespace
 }  // namespace client
 
-const std::string& Weights::handle() const { return resident_->handle; }
+const std::string& Weights::handle() const { return resident_->handles.latest(); }
 
 const QuantizedTensor& Weights::tensor() const { return resident_->tensor; }
 
 absl::StatusOr<TensorInfo> Weights::ResultOf(const TensorInfo& x,
                                              const ResidentMatmulOptions& options) const {
   QUANTD_ASSIGN_OR_RETURN(const Signature signature, client::SignatureFor(*resident_, x, options));
-  return signature.outputs[0].tensor;
+  return client::ResultPart(signature).tensor;
 }
 
 absl::StatusOr<Weights> Client::PutWeights(QuantizedTensor weights, const WeightsOptions& options,
@@ -163,7 +190,7 @@ absl::StatusOr<Weights> Client::PutWeights(QuantizedTensor weights, const Weight
   client::VectorSink sink;
   QUANTD_ASSIGN_OR_RETURN(const client::Outcome outcome,
                           client::Put({resident->info}, source, sink, call, run));
-  resident->handle = outcome.handle;
+  resident->handles.Set(outcome.handle);
   return Weights(std::move(resident));
 }
 
@@ -179,7 +206,7 @@ absl::StatusOr<Weights> Client::PutWeights(const TensorView& values, const Schem
   QUANTD_ASSIGN_OR_RETURN(const client::Outcome outcome,
                           client::Put({resident->info, true, true}, source, sink, call, run));
   resident->tensor.parts = std::move(sink.parts);
-  resident->handle = outcome.handle;
+  resident->handles.Set(outcome.handle);
   return Weights(std::move(resident));
 }
 
@@ -199,7 +226,7 @@ absl::StatusOr<Tensor> Client::Matmul(const Weights& weights, const TensorView& 
   client::Resident& resident = *weights.resident_;
   QUANTD_ASSIGN_OR_RETURN(const Signature signature,
                           client::SignatureFor(resident, x.info, options));
-  const Part& part = signature.outputs[0];
+  const Part& part = client::ResultPart(signature);
   client::VectorSink sink;
   QUANTD_RETURN_IF_ERROR(sink.Open(part));
   const MutableByteView y(sink.Receive(part, 0, part.bytes()), part.bytes());

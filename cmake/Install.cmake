@@ -9,12 +9,13 @@ foreach(program quantd quantctl)
   endif()
 endforeach()
 
-set(libraries client common format internal proto)
+set(libraries client common format internal method ops proto)
 foreach(library ${libraries})
   set_target_properties(quantd_${library} PROPERTIES EXPORT_NAME ${library})
   install(TARGETS quantd_${library} EXPORT quantd INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 endforeach()
-install(DIRECTORY client/include/ kernels/format/include/ TYPE INCLUDE)
+install(DIRECTORY client/include/ kernels/format/include/ kernels/method/include/
+                  kernels/ops/include/ ${PROJECT_BINARY_DIR}/kernels/ops/include/ TYPE INCLUDE)
 install(DIRECTORY proto/quantd DESTINATION ${CMAKE_INSTALL_DATADIR}/quantd/proto)
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/quantd)

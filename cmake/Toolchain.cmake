@@ -70,7 +70,5 @@ function(quantd_unity target batch)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${QUANTD_UNITY} UNITY_BUILD_BATCH_SIZE ${batch})
 endfunction()
 
-# Internal headers are included by their path from the root.
 add_library(quantd_internal INTERFACE)
-target_include_directories(quantd_internal INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_compile_definitions(quantd_internal INTERFACE QUANTD_VERSION="${PROJECT_VERSION}")

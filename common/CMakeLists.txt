@@ -1,5 +1,6 @@
-add_library(quantd_common credentials.cc files.cc local_socket.cc request.cc)
+add_library(quantd_common credentials.cc files.cc local_socket.cc)
+quantd_headers(quantd_common *.h)
 target_link_libraries(quantd_common PUBLIC
-  quantd_format quantd_internal absl::cord absl::status absl::statusor absl::strings
+  quantd_ops quantd_internal absl::cord absl::status absl::statusor absl::strings
   absl::synchronization absl::time PRIVATE OpenSSL::Crypto)
 quantd_unity(quantd_common 16)

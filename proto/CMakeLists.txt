@@ -12,6 +12,7 @@ add_custom_command(
 
 add_library(quantd_proto
   chunk_codec.cc convert.cc ${message_sources} ${generated}/quantizer.grpc.pb.cc)
+quantd_headers(quantd_proto *.h)
 target_include_directories(quantd_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(quantd_proto PUBLIC
   quantd_common absl::cord gRPC::grpc++ protobuf::libprotobuf)

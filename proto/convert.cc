@@ -1,9 +1,10 @@
 #include "proto/convert.h"
 
-#include <array>
+#include <memory>
 #include <string>
 
 #include "common/status.h"
+#include "kernels/format/fields.h"
 
 namespace quantd::wire {
 namespace {
@@ -11,12 +12,33 @@ namespace {
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
-// A scheme's fields and its message's have the same names, so reflection pairs them, and a new
-// format needs no code here. A message's enum is the scheme's plus one, since 0 is "not set".
+// A scheme's or an operation's fields have the same names as its message's, so reflection pairs
+// them, and a new one needs no code here. A message's enum is the scheme's plus one, since 0 is
+// "not set".
 
 const FieldDescriptor* FieldNamed(const Message& message, std::string_view name) {
   return message.GetDescriptor()->FindFieldByName(std::string(name));
 }
+
+template <class T>
+T& Mutable(Message& message, std::string_view name) {
+  return static_cast<T&>(
+      *message.GetReflection()->MutableMessage(&message, FieldNamed(message, name)));
+}
+
+template <class T>
+const T& Get(const Message& message, std::string_view name) {
+  return static_cast<const T&>(
+      message.GetReflection()->GetMessage(message, FieldNamed(message, name)));
+}
+
+bool Has(const Message& message, std::string_view name) {
+  return message.GetReflection()->HasField(message, FieldNamed(message, name));
+}
+
+void ToProto(const QuantizedInfo& info, v1::QuantizedInfo& out);
+TensorInfo TensorOf(const v1::TensorInfo& message, const std::string& field);
+QuantizedInfo InfoOf(const v1::QuantizedInfo& message, const std::string& field);
 
 struct FieldWriter {
   Message& message;
@@ -25,7 +47,11 @@ struct FieldWriter {
   void operator()(std::string_view name, const T& value) const {
     const auto* field = FieldNamed(message, name);
     const auto* reflection = message.GetReflection();
-    if constexpr (std::is_same_v<T, int>) {
+    if constexpr (std::is_same_v<T, QuantizedInfo>) {
+      ToProto(value, Mutable<v1::QuantizedInfo>(message, name));
+    } else if constexpr (std::is_same_v<T, TensorInfo>) {
+      wire::ToProto(value, Mutable<v1::TensorInfo>(message, name));
+    } else if constexpr (std::is_same_v<T, int>) {
       reflection->SetInt32(&message, field, value);
     } else if constexpr (std::is_same_v<T, bool>) {
       reflection->SetBool(&message, field, value);
@@ -55,7 +81,11 @@ struct FieldReader {
   void operator()(std::string_view name, T& value) const {
     const auto* field = FieldNamed(message, name);
     const auto* reflection = message.GetReflection();
-    if constexpr (std::is_same_v<T, std::vector<float>>) {
+    if constexpr (std::is_same_v<T, QuantizedInfo>) {
+      value = InfoOf(Get<v1::QuantizedInfo>(message, name), std::string(name));
+    } else if constexpr (std::is_same_v<T, TensorInfo>) {
+      value = TensorOf(Get<v1::TensorInfo>(message, name), std::string(name));
+    } else if constexpr (std::is_same_v<T, std::vector<float>>) {
       for (int i = 0; i < reflection->FieldSize(message, field); ++i) {
         value.push_back(reflection->GetRepeatedFloat(message, field, i));
       }
@@ -82,10 +112,8 @@ struct FieldReader {
 
 void ToProto(const QuantizedInfo& info, v1::QuantizedInfo& out) {
   wire::ToProto(info.tensor, *out.mutable_tensor());
-  v1::Scheme& scheme = *out.mutable_scheme();
-  Message& params =
-      *v1::Scheme::GetReflection()->MutableMessage(&scheme, FieldNamed(scheme, Name(info.scheme)));
-  std::visit([&](auto copy) { copy.Fields(FieldWriter{params}); }, info.scheme);
+  const FieldWriter write{Mutable<Message>(*out.mutable_scheme(), Name(info.scheme))};
+  std::visit([&](const auto& scheme) { format::VisitStatedFields(scheme, write); }, info.scheme);
 }
 
 Scheme SchemeOf(const v1::Scheme& message) {
@@ -121,12 +149,25 @@ std::optional<DType> OptionalType(int number, std::string_view field) {
   return number == v1::DATA_TYPE_UNSPECIFIED ? std::nullopt : std::optional(TypeOf(number, field));
 }
 
-Request RequestOf(const v1::QuantizeHeader& header) {
-  return {Operation(QuantizeOp{InfoOf(header.info(), "info")})};
+const google::protobuf::ServiceDescriptor& Service() {
+  return *v1::Response::descriptor()->file()->FindServiceByName("Quantizer");
 }
 
-Request RequestOf(const v1::DequantizeHeader& header) {
-  return {Operation(DequantizeOp{InfoOf(header.info(), "info")})};
+std::unique_ptr<Message> NewRequest(Rpc rpc) {
+  const auto* type = Service().FindMethodByName(std::string(rpc))->input_type();
+  return std::unique_ptr<Message>(
+      google::protobuf::MessageFactory::generated_factory()->GetPrototype(type)->New());
+}
+
+// The one of Operation's alternatives, from kIndex on, that has this RPC.
+template <size_t kIndex = 0>
+Operation OperationOf(Rpc rpc, const Message& header) {
+  std::variant_alternative_t<kIndex, Operation> op;
+  if constexpr (kIndex + 1 < std::variant_size_v<Operation>) {
+    if (rpc != op.kRpc) return OperationOf<kIndex + 1>(rpc, header);
+  }
+  op.Fields(FieldReader{header});
+  return op;
 }
 
 Request RequestOf(const v1::PutWeightsHeader& header) {
@@ -138,16 +179,12 @@ Request RequestOf(const v1::PutWeightsHeader& header) {
 }
 
 Request RequestOf(const v1::MatmulHeader& header) {
-  const std::optional<DType> bias = OptionalType(header.bias(), "bias");
-  const std::optional<DType> output = OptionalType(header.output(), "output");
-  if (header.handle().empty()) {
-    return {Operation(MatmulOp{InfoOf(header.weights(), "weights"), TensorOf(header.x(), "x"),
-                               !header.has_transpose() || header.transpose(), bias, output})};
-  }
+  if (header.handle().empty()) return {OperationOf(MatmulOp::kRpc, header)};
   Require(!header.has_weights() && !header.has_transpose(),
           "handle is set, so weights and transpose must not be: PutWeights gave those");
-  return {ResidentMatmulOp{header.handle(), TensorOf(header.x(), "x"), bias, output,
-                           header.reproducible(), header.report_missing()}};
+  return {ResidentMatmulOp{
+      header.handle(), TensorOf(header.x(), "x"), OptionalType(header.bias(), "bias"),
+      OptionalType(header.output(), "output"), header.reproducible(), header.report_missing()}};
 }
 
 void WriteOptions(const Request& request, v1::OperationOptions& out) {
@@ -171,8 +208,8 @@ void ReadOptions(const v1::OperationOptions& options, Request& request) {
     request.shared.push_back({shared.part(), shared.region(), shared.offset()});
   }
   if (options.has_origin()) {
-    const Origin origin{{options.origin().shape().begin(), options.origin().shape().end()},
-                        options.origin().first_element()};
+    const ops::Origin origin{{options.origin().shape().begin(), options.origin().shape().end()},
+                             options.origin().first_element()};
     Require(origin.first_element >= 0 && origin.first_element < Elements(origin.shape),
             "options.origin.first_element is ", origin.first_element, ", which is outside shape ",
             ToString(origin.shape));
@@ -182,19 +219,55 @@ void ReadOptions(const v1::OperationOptions& options, Request& request) {
   if (options.timeout_seconds() > 0) request.timeout = absl::Seconds(options.timeout_seconds());
 }
 
+void ToProto(const PutWeightsOp& op, v1::PutWeightsHeader& header) {
+  ToProto(op.weights.quantized, *header.mutable_weights());
+  header.set_transpose(op.weights.transpose);
+  header.set_bias(NumberOf(op.weights.bias));
+  header.set_quantize(op.quantize);
+  header.set_return_parts(op.return_parts);
+}
+
+void ToProto(const ResidentMatmulOp& op, v1::MatmulHeader& header) {
+  header.set_handle(op.handle);
+  wire::ToProto(op.x, *header.mutable_x());
+  header.set_bias(NumberOf(op.bias));
+  header.set_output(NumberOf(op.output));
+  header.set_reproducible(op.reproducible);
+  header.set_report_missing(op.report_missing);
+}
+
+void ReadMessage(const std::string& envelope, Message& message) {
+  Require(message.ParseFromString(envelope), "header is not valid Protocol Buffers");
+}
+
+std::optional<Request> WithOptions(std::optional<Request> request, bool has_options,
+                                   const v1::OperationOptions& options) {
+  Require(request || !has_options, "options is set in a message that has no header");
+  if (request) ReadOptions(options, *request);
+  return request;
+}
+
+// The two RPCs of resident weights are read without reflection, which would slow a small matmul.
 template <class Wire>
 std::optional<Request> ParseAs(const std::string& envelope) {
   Wire message;
-  Require(message.ParseFromString(envelope), "header is not valid Protocol Buffers");
+  ReadMessage(envelope, message);
   std::optional<Request> request;
   if (message.has_header()) request = RequestOf(message.header());
   if constexpr (std::is_same_v<Wire, v1::MatmulRequest>) {
     Require(!message.has_put() || !request, "header and put are both set");
     if (message.has_put()) request = RequestOf(message.put());
   }
-  Require(request || !message.has_options(), "options is set in a message that has no header");
-  if (request) ReadOptions(message.options(), *request);
-  return request;
+  return WithOptions(std::move(request), message.has_options(), message.options());
+}
+
+std::optional<Request> ParseOperation(Rpc rpc, const std::string& envelope) {
+  const std::unique_ptr<Message> message = NewRequest(rpc);
+  ReadMessage(envelope, *message);
+  std::optional<Request> request;
+  if (Has(*message, "header")) request = {OperationOf(rpc, Get<Message>(*message, "header"))};
+  return WithOptions(std::move(request), Has(*message, "options"),
+                     Get<v1::OperationOptions>(*message, "options"));
 }
 
 }  // namespace
@@ -225,89 +298,55 @@ absl::StatusOr<v1::DescribeResponse> Describe(const v1::DescribeRequest& request
   });
 }
 
-v1::QuantizeRequest RequestFor(const QuantizeOp& op) {
-  v1::QuantizeRequest request;
-  ToProto(op.info, *request.mutable_header()->mutable_info());
-  return request;
-}
-
-v1::DequantizeRequest RequestFor(const DequantizeOp& op) {
-  v1::DequantizeRequest request;
-  ToProto(op.info, *request.mutable_header()->mutable_info());
-  return request;
-}
-
-v1::MatmulRequest RequestFor(const MatmulOp& op) {
-  v1::MatmulRequest request;
-  v1::MatmulHeader& header = *request.mutable_header();
-  ToProto(op.weights, *header.mutable_weights());
-  ToProto(op.x, *header.mutable_x());
-  header.set_transpose(op.transpose);
-  header.set_bias(NumberOf(op.bias));
-  header.set_output(NumberOf(op.output));
-  return request;
-}
-
-v1::MatmulRequest RequestFor(const ResidentMatmulOp& op) {
-  v1::MatmulRequest request;
-  v1::MatmulHeader& header = *request.mutable_header();
-  header.set_handle(op.handle);
-  ToProto(op.x, *header.mutable_x());
-  header.set_bias(NumberOf(op.bias));
-  header.set_output(NumberOf(op.output));
-  header.set_reproducible(op.reproducible);
-  header.set_report_missing(op.report_missing);
-  return request;
-}
-
-v1::PutWeightsRequest RequestFor(const PutWeightsOp& op) {
-  v1::PutWeightsRequest request;
-  v1::PutWeightsHeader& header = *request.mutable_header();
-  ToProto(op.weights.quantized, *header.mutable_weights());
-  header.set_transpose(op.weights.transpose);
-  header.set_bias(NumberOf(op.weights.bias));
-  header.set_quantize(op.quantize);
-  header.set_return_parts(op.return_parts);
-  return request;
-}
-
-const char* NameOf(Rpc rpc) {
-  constexpr std::array kNames = {"Quantize", "Dequantize", "QuantizedMatmul", "PutWeights"};
-  return kNames.at(static_cast<size_t>(rpc));
+const std::vector<StreamingRpc>& StreamingRpcs() {
+  static const std::vector<StreamingRpc> kRpcs = [] {
+    std::vector<StreamingRpc> rpcs;
+    for (int i = 0; i < Service().method_count(); ++i) {
+      if (Service().method(i)->client_streaming()) rpcs.push_back({Service().method(i)->name(), i});
+    }
+    return rpcs;
+  }();
+  return kRpcs;
 }
 
 Rpc RpcFor(const Request& request) {
-  if (std::holds_alternative<PutWeightsOp>(request.op)) return Rpc::kPutWeights;
-  const auto* operation = std::get_if<Operation>(&request.op);
-  if (operation == nullptr || std::holds_alternative<MatmulOp>(*operation)) {
-    return Rpc::kQuantizedMatmul;
+  if (const auto* operation = std::get_if<Operation>(&request.op)) {
+    return std::visit([](const auto& op) { return op.kRpc; }, *operation);
   }
-  return std::holds_alternative<QuantizeOp>(*operation) ? Rpc::kQuantize : Rpc::kDequantize;
+  return std::holds_alternative<PutWeightsOp>(request.op) ? PutWeightsOp::kRpc : MatmulOp::kRpc;
 }
 
 std::string Serialize(Rpc rpc, const Request& request) {
-  const auto finish = [&](auto message) {
+  if (const auto* operation = std::get_if<Operation>(&request.op)) {
+    const std::unique_ptr<Message> message = NewRequest(rpc);
+    const FieldWriter write{Mutable<Message>(*message, "header")};
+    std::visit([&](auto op) { op.Fields(write); }, *operation);
+    WriteOptions(request, Mutable<v1::OperationOptions>(*message, "options"));
+    return message->SerializeAsString();
+  }
+  if (rpc == PutWeightsOp::kRpc) {
+    v1::PutWeightsRequest message;
+    ToProto(std::get<PutWeightsOp>(request.op), *message.mutable_header());
     WriteOptions(request, *message.mutable_options());
     return message.SerializeAsString();
-  };
-  if (const auto* operation = std::get_if<Operation>(&request.op)) {
-    return std::visit([&](const auto& op) { return finish(RequestFor(op)); }, *operation);
   }
-  if (const auto* matmul = std::get_if<ResidentMatmulOp>(&request.op)) {
-    return finish(RequestFor(*matmul));
+  v1::MatmulRequest message;
+  if (const auto* put = std::get_if<PutWeightsOp>(&request.op)) {
+    ToProto(*put, *message.mutable_put());
+  } else {
+    ToProto(std::get<ResidentMatmulOp>(request.op), *message.mutable_header());
   }
-  v1::PutWeightsRequest put = RequestFor(std::get<PutWeightsOp>(request.op));
-  if (rpc == Rpc::kPutWeights) return finish(std::move(put));
-  v1::MatmulRequest carrier;
-  *carrier.mutable_put() = put.header();
-  return finish(std::move(carrier));
+  WriteOptions(request, *message.mutable_options());
+  return message.SerializeAsString();
 }
 
 absl::StatusOr<std::optional<Request>> Parse(Rpc rpc, const std::string& envelope) {
   if (envelope.empty()) return std::nullopt;
-  constexpr std::array kParsers = {ParseAs<v1::QuantizeRequest>, ParseAs<v1::DequantizeRequest>,
-                                   ParseAs<v1::MatmulRequest>, ParseAs<v1::PutWeightsRequest>};
-  return Checked([&] { return kParsers.at(static_cast<size_t>(rpc))(envelope); });
+  return Checked([&] {
+    if (rpc == MatmulOp::kRpc) return ParseAs<v1::MatmulRequest>(envelope);
+    if (rpc == PutWeightsOp::kRpc) return ParseAs<v1::PutWeightsRequest>(envelope);
+    return ParseOperation(rpc, envelope);
+  });
 }
 
 }  // namespace quantd::wire

@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/request.h"
 #include "quantd/v1/quantizer.pb.h"
@@ -16,15 +17,15 @@ void ToProto(const Part& part, v1::PartInfo& out);
 
 absl::StatusOr<v1::DescribeResponse> Describe(const v1::DescribeRequest& request);
 
-v1::QuantizeRequest RequestFor(const QuantizeOp& op);
-v1::DequantizeRequest RequestFor(const DequantizeOp& op);
-v1::MatmulRequest RequestFor(const MatmulOp& op);
-v1::MatmulRequest RequestFor(const ResidentMatmulOp& op);
-v1::PutWeightsRequest RequestFor(const PutWeightsOp& op);
-
-// The RPCs whose operations take tensors.
-enum class Rpc : uint8_t { kQuantize, kDequantize, kQuantizedMatmul, kPutWeights };
-const char* NameOf(Rpc rpc);
+// An RPC whose operations take tensors, by its name.
+using Rpc = absl::string_view;
+struct StreamingRpc {
+  Rpc name;
+  // Among all the service's RPCs.
+  int index;
+};
+// Those that the schema has.
+const std::vector<StreamingRpc>& StreamingRpcs();
 Rpc RpcFor(const Request& request);
 
 // The fields of the first message of `request`. `rpc` is its own, or QuantizedMatmul for a put.

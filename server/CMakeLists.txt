@@ -8,17 +8,20 @@ else()
   target_sources(quantd_backend PRIVATE backend/no_cuda.cc)
 endif()
 
+add_library(quantd_runtime runtime/fault.cc runtime/program.cc runtime/weights_layout.cc)
+target_link_libraries(quantd_runtime PUBLIC quantd_ops)
+
 add_library(quantd_engine
-  engine/engine.cc engine/execution.cc engine/express.cc engine/fault.cc engine/inbox.cc
+  engine/engine.cc engine/execution.cc engine/express.cc engine/inbox.cc
   engine/pipeline.cc engine/plan.cc engine/regions.cc engine/upload.cc engine/weights.cc)
-target_link_libraries(quantd_engine PUBLIC quantd_backend absl::cord OpenSSL::Crypto)
+target_link_libraries(quantd_engine PUBLIC quantd_backend quantd_runtime absl::cord OpenSSL::Crypto)
 
 add_library(quantd_metrics metrics/http.cc metrics/metrics.cc)
 target_link_libraries(quantd_metrics PUBLIC quantd_engine
                                      PRIVATE civetweb::civetweb prometheus-cpp::core)
 
 add_library(quantd_rpc
-  rpc/call.cc rpc/front_desk.cc rpc/log.cc rpc/outbox.cc rpc/security.cc rpc/server.cc
+  rpc/admission.cc rpc/call.cc rpc/log.cc rpc/outbox.cc rpc/security.cc rpc/server.cc
   rpc/service.cc rpc/session.cc rpc/share_socket.cc rpc/stream.cc)
 target_link_libraries(quantd_rpc
   PUBLIC quantd_engine absl::time
@@ -32,6 +35,7 @@ endif()
 add_executable(quantd main.cc)
 target_link_libraries(quantd PRIVATE quantd_rpc absl::flags absl::flags_parse)
 
-foreach(target quantd_backend quantd_engine quantd_rpc)
-  quantd_unity(${target} 16)
+foreach(layer backend runtime engine metrics rpc)
+  quantd_headers(quantd_${layer} ${layer}/*.h)
+  quantd_unity(quantd_${layer} 16)
 endforeach()

@@ -28,8 +28,8 @@ ABSL_FLAG(std::string, backend, "auto", "cuda, cpu, or auto: the GPUs if there a
 ABSL_FLAG(uint32_t, pool_mib, Defaults().engine.backend.pool_bytes >> 20,
           "Host memory, pinned for CUDA, through which all payload passes");
 ABSL_FLAG(uint32_t, slot_kib, Defaults().engine.backend.slot_bytes >> 10,
-          "The pool's unit: one tile's input and output");
-ABSL_FLAG(int, streams, Defaults().engine.backend.streams, "Tiles in flight on each device");
+          "The pool's unit: one piece's input and output");
+ABSL_FLAG(int, streams, Defaults().engine.backend.streams, "Pieces in flight on each device");
 ABSL_FLAG(int, cpu_threads, Defaults().engine.backend.cpu_threads,
           "Threads of the CPU backend; 0 for the cores that the process may use");
 ABSL_FLAG(bool, portable_kernels, Defaults().engine.backend.portable_kernels,

@@ -6,9 +6,12 @@ if(NOT QUANTD_SANITIZE)
 endif()
 set_source_files_properties(support/tensors.cc PROPERTIES COMPILE_OPTIONS -O3)
 
+# Tests may reach into any layer.
+include_directories(${PROJECT_SOURCE_DIR})
+
 add_library(quantd_test_support support/servers.cc support/tensors.cc)
 target_link_libraries(quantd_test_support
-  PUBLIC quantd_files quantd_proto quantd_rpc GTest::gtest_main
+  PUBLIC quantd_convert quantd_proto quantd_rpc GTest::gtest_main
   PRIVATE CURL::libcurl)
 target_compile_definitions(quantd_test_support PRIVATE QUANTD_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 
@@ -40,14 +43,16 @@ add_executable(quantd_tests
   conformance/protocol_test.cc
   conformance/resident_test.cc
   conformance/shared_test.cc
+  conformance/truth_test.cc
   unit/chunk_codec_test.cc
   unit/client_test.cc
   unit/engine_test.cc
   unit/format_test.cc
+  unit/runtime_test.cc
   unit/simd_test.cc
   unit/stripes_test.cc)
 target_link_libraries(quantd_tests PRIVATE
-  quantd_cpu_kernels quantd_test_support hwy::hwy nlohmann_json::nlohmann_json)
+  quantd_cpu_kernels quantd_passes quantd_test_support hwy::hwy nlohmann_json::nlohmann_json)
 if(QUANTD_HAS_CUDA)
   target_sources(quantd_tests PRIVATE cuda/plans_test.cc)
   target_link_libraries(quantd_tests PRIVATE quantd_cuda_kernels)
@@ -62,4 +67,5 @@ add_executable(quantd_example EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/cp
 target_link_libraries(quantd_example PRIVATE quantd::client)
 
 add_executable(quantd_released_program released/program.cc)
+set_target_properties(quantd_released_program PROPERTIES INCLUDE_DIRECTORIES "")
 target_link_libraries(quantd_released_program PRIVATE quantd::client)

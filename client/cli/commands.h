@@ -2,49 +2,31 @@
 #pragma once
 
 #include <absl/status/status.h>
-#include <absl/time/clock.h>
 
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "client/cli/output.h"
-#include "client/cli/selection.h"
-#include "quantd/client.h"
+#include "client/convert/dequantize.h"
+#include "client/convert/quantize.h"
 
 namespace quantd::cli {
 
-struct Server {
-  Client client;
-  // For each call.
-  absl::Duration timeout;
-
-  CallOptions Call() const { return {.deadline = absl::Now() + timeout}; }
-};
+using convert::DequantizeArgs;
+using convert::QuantizeArgs;
+using convert::Server;
 
 absl::Status Info(const Server& server);
 
-struct QuantizeArgs {
-  std::string in;
-  OutputOptions output;
-  Scheme scheme;
-  Filters filters;
-  bool skip_error = false;
-};
 absl::Status Quantize(const Server& server, const QuantizeArgs& args);
 
-struct DequantizeArgs {
-  std::string in;
-  OutputOptions output;
-  ReadHints hints;
-};
 absl::Status Dequantize(const Server& server, const DequantizeArgs& args);
 
 struct CompareArgs {
   std::string in;
   std::vector<Scheme> schemes;
-  Filters filters;
-  int jobs = OutputOptions().jobs;
+  convert::Filters filters;
+  int jobs = convert::OutputOptions().jobs;
   int worst = 3;
   bool json = false;
 };

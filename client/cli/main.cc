@@ -36,7 +36,7 @@ void AddDType(CLI::App& command, std::optional<DType>& target, const std::string
 
 constexpr const char* kHintHelp = "What a file from another library does not record";
 
-void AddFilters(CLI::App& command, Filters& filters) {
+void AddFilters(CLI::App& command, convert::Filters& filters) {
   command.add_option("--include", filters.include, "Quantize these tensors only")
       ->type_name("REGEX")
       ->allow_extra_args(false);
@@ -51,7 +51,7 @@ void AddJobs(CLI::App& command, int& jobs) {
       ->capture_default_str();
 }
 
-void AddOutput(CLI::App& command, OutputOptions& output) {
+void AddOutput(CLI::App& command, convert::OutputOptions& output) {
   command.add_option("OUT", output.path, "The file or the directory to write")->required();
   command.add_flag("--dry-run", output.dry_run, "Show the plan and the size; needs no server");
   command.add_option("--shard-mib", output.shard_mib, "A directory's shards are cut at this size")

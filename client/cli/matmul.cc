@@ -25,11 +25,13 @@ absl::StatusOr<std::string> Choose(const Tensors& tensors, const std::string& gi
   return Invalid(path, " has more than one ", kind, "; choose with ", flag, " from ", names);
 }
 
-absl::StatusOr<StoredQuantized> LoadWeights(const SafetensorsFile& file, const MatmulArgs& args) {
-  QUANTD_ASSIGN_OR_RETURN(const QuantizedTensors tensors, FindQuantized(file, {args.scheme}));
+absl::StatusOr<convert::StoredQuantized> LoadWeights(const convert::SafetensorsFile& file,
+                                                     const MatmulArgs& args) {
+  QUANTD_ASSIGN_OR_RETURN(const convert::QuantizedTensors tensors,
+                          convert::FindQuantized(file, {args.scheme}));
   QUANTD_ASSIGN_OR_RETURN(const std::string name,
                           Choose(tensors, args.weight, file.path, "quantized tensor", "--weight"));
-  QUANTD_ASSIGN_OR_RETURN(StoredQuantized weights, tensors.at(name));
+  QUANTD_ASSIGN_OR_RETURN(convert::StoredQuantized weights, tensors.at(name));
   if (args.threshold) {
     auto* int8 = std::get_if<Int8>(&weights.view.info.scheme);
     if (int8 == nullptr) return Invalid("--threshold needs int8 weights");
@@ -41,9 +43,11 @@ absl::StatusOr<StoredQuantized> LoadWeights(const SafetensorsFile& file, const M
 }  // namespace
 
 absl::Status Matmul(const Server& server, const MatmulArgs& args) {
-  QUANTD_ASSIGN_OR_RETURN(const SafetensorsFile weights_file, SafetensorsFile::Open(args.weights));
-  QUANTD_ASSIGN_OR_RETURN(const SafetensorsFile x_file, SafetensorsFile::Open(args.x));
-  QUANTD_ASSIGN_OR_RETURN(const StoredQuantized weights, LoadWeights(weights_file, args));
+  QUANTD_ASSIGN_OR_RETURN(const convert::SafetensorsFile weights_file,
+                          convert::SafetensorsFile::Open(args.weights));
+  QUANTD_ASSIGN_OR_RETURN(const convert::SafetensorsFile x_file,
+                          convert::SafetensorsFile::Open(args.x));
+  QUANTD_ASSIGN_OR_RETURN(const convert::StoredQuantized weights, LoadWeights(weights_file, args));
   const std::string wanted = args.input.empty() && x_file.Find("x") != nullptr ? "x" : args.input;
   QUANTD_ASSIGN_OR_RETURN(const std::string x_name,
                           Choose(x_file.tensors, wanted, args.x, "tensor", "--input"));
@@ -68,11 +72,11 @@ absl::Status Matmul(const Server& server, const MatmulArgs& args) {
   QUANTD_ASSIGN_OR_RETURN(const Signature signature, Describe(op));
   const TensorInfo& y = signature.outputs[0].tensor;
 
-  SafetensorsWriter writer(args.out);
-  QUANTD_RETURN_IF_ERROR(writer.Declare("y", StoredTensor::Of(y)));
+  convert::SafetensorsWriter writer(args.out);
+  QUANTD_RETURN_IF_ERROR(writer.Declare("y", convert::StoredTensor::Of(y)));
   QUANTD_RETURN_IF_ERROR(writer.Begin({}));
   MemorySource source(inputs);
-  FileSink sink(writer, {{"y", "y"}});
+  convert::FileSink sink(writer, {{"y", "y"}});
   QUANTD_ASSIGN_OR_RETURN(
       const Summary summary,
       server.client.Run(op, source, sink, ProgressBar(1).Track(server.Call(), "y", 1)));

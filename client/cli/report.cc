@@ -3,6 +3,7 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
 #include <absl/time/clock.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -26,6 +27,14 @@ size_t Width(const std::string& text) {
   return std::count_if(text.begin(), text.end(), [](char c) { return (c & 0xc0) != 0x80; });
 }
 
+void PrintPassed(const char* head, const std::vector<convert::Passed>& tensors) {
+  if (tensors.empty()) return;
+  std::vector<Row> table = {{head, "why"}};
+  for (const auto& [name, reason] : tensors) table.push_back({name, reason});
+  PrintTable("ll", table);
+  std::cout << '\n' << std::flush;
+}
+
 }  // namespace
 
 void PrintTable(const std::string& align, const std::vector<Row>& rows) {
@@ -43,12 +52,30 @@ void PrintTable(const std::string& align, const std::vector<Row>& rows) {
   }
 }
 
-void PrintList(const Row& head, const std::vector<Row>& rows) {
-  if (rows.empty()) return;
-  std::vector<Row> table = {head};
-  table.insert(table.end(), rows.begin(), rows.end());
-  PrintTable("ll", table);
-  std::cout << '\n' << std::flush;
+void Terminal::Leaves(const std::vector<convert::Passed>& tensors) {
+  PrintPassed("left as it is", tensors);
+}
+
+void Terminal::Drops(const std::vector<convert::Passed>& tensors) {
+  PrintPassed("dropped", tensors);
+}
+
+void PrintWritten(const convert::Written& written, const convert::OutputOptions& options) {
+  if (written.shards == 0 && !options.dry_run) return;
+  std::cout << (options.dry_run ? "\nDry run: " : "\n") << options.path
+            << (options.dry_run ? " would have " : " has ") << FormatBytes(written.bytes);
+  if (written.shards > 0) {
+    std::cout << " in " << written.shards << (written.shards == 1 ? " shard" : " shards")
+              << ", from " << FormatBytes(written.input_bytes);
+  }
+  std::cout << ".\n";
+  if (written.resumed > 0) {
+    std::cout << "Resumed: an earlier run had finished " << written.resumed << " of them.\n";
+  }
+  for (const auto& [what, names] :
+       {std::pair{"With them: ", &written.copied}, {"Not copied: ", &written.not_copied}}) {
+    if (!names->empty()) std::cout << what << absl::StrJoin(*names, ", ") << '\n';
+  }
 }
 
 double BitsEach(int64_t bytes, int64_t elements) {
@@ -91,7 +118,7 @@ CallOptions ProgressBar::Track(CallOptions call, const std::string& label, int64
 
 void ProgressBar::Advance(const std::string& label, double work) {
   constexpr size_t kCells = 30;
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   done_ += work;
   if (absl::Now() - drawn_ < absl::Milliseconds(50)) return;
   drawn_ = absl::Now();

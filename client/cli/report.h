@@ -4,11 +4,11 @@
 #include <absl/time/time.h>
 
 #include <cstdint>
-#include <mutex>
 #include <string>
 #include <vector>
 
-#include "quantd/client.h"
+#include "client/convert/output.h"
+#include "common/mutex.h"
 
 namespace quantd::cli {
 
@@ -17,8 +17,8 @@ using Row = std::vector<std::string>;
 // Prints to standard output. `align` has an 'l' or an 'r' for each column.
 void PrintTable(const std::string& align, const std::vector<Row>& rows);
 
-// Two columns and a blank line, or nothing if there are no rows.
-void PrintList(const Row& head, const std::vector<Row>& rows);
+// The lines that close a conversion's report.
+void PrintWritten(const convert::Written& written, const convert::OutputOptions& options);
 
 double BitsEach(int64_t bytes, int64_t elements);
 std::string FormatBytes(int64_t bytes);
@@ -26,25 +26,33 @@ std::string FormatRate(int64_t bytes, absl::Duration time);
 std::string FormatTensor(const TensorInfo& tensor);
 
 // Draws on standard error if that is a terminal, and erases itself. Thread-safe.
-class ProgressBar {
+class ProgressBar : public convert::Tracker {
  public:
   // `total` is in any unit of work.
   explicit ProgressBar(int64_t total);
-  ~ProgressBar();
+  ~ProgressBar() override;
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
 
-  // `call`, reporting here, for `work` units.
-  CallOptions Track(CallOptions call, const std::string& label, int64_t work);
+  CallOptions Track(CallOptions call, const std::string& label, int64_t work) override;
 
  private:
   void Advance(const std::string& label, double work);
 
   bool visible_;
   int64_t total_;
-  std::mutex mutex_;
-  double done_ = 0;
-  absl::Time drawn_ = absl::InfinitePast();
+  Mutex mutex_;
+  double done_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Time drawn_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+};
+
+class Terminal : public convert::Observer {
+ public:
+  void Leaves(const std::vector<convert::Passed>& tensors) override;
+  void Drops(const std::vector<convert::Passed>& tensors) override;
+  std::unique_ptr<convert::Tracker> Starts(int64_t total) override {
+    return std::make_unique<ProgressBar>(total);
+  }
 };
 
 }  // namespace quantd::cli

@@ -1,6 +1,6 @@
 // Quantize and Dequantize.
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "kernels/cpu/codec.cc"
+#define HWY_TARGET_INCLUDE "codec.cc"
 #include <hwy/foreach_target.h>  // Must come before the headers that it re-includes.
 
 #include <array>
@@ -8,6 +8,7 @@
 #include "kernels/cpu/decode_inl.h"
 #include "kernels/cpu/encode_inl.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/ops/passes.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quantd::cpu::HWY_NAMESPACE {
@@ -39,7 +40,7 @@ class DecodePasses : public EncodePasses {
 
   template <class Decoder, class T>
   void Decode(const Decoder& decoder, int64_t rows, int64_t cols, T* out) const {
-    threads().ParallelFor(rows * cols, kPieceValues, [&](int64_t begin, int64_t end) HWY_ATTR {
+    threads().ParallelFor(rows * cols, kGrainValues, [&](int64_t begin, int64_t end) HWY_ATTR {
       if constexpr (std::is_same_v<Decoder, format::BlockwiseDecoder>) {
         if (decoder.codes.bits == 8 && decoder.block_log2 >= kTabulatedBlockLog2) {
           DecodeLongBlocks(decoder, begin, end, out);
@@ -58,14 +59,14 @@ class DecodePasses : public EncodePasses {
   }
 };
 
-void Quantize(const format::QuantizeTask& task, const Context& context) {
+void Quantize(const ops::QuantizeTask& task, const Context& context) {
   EncodePasses passes(context);
-  format::RunQuantize(task, passes);
+  ops::RunQuantize(task, passes);
 }
 
-void Dequantize(const format::DequantizeTask& task, const Context& context) {
+void Dequantize(const ops::DequantizeTask& task, const Context& context) {
   DecodePasses passes(context);
-  format::RunDequantize(task, passes);
+  ops::RunDequantize(task, passes);
 }
 
 const char* TargetName() { return hwy::TargetName(HWY_TARGET); }
@@ -81,11 +82,11 @@ HWY_EXPORT(Quantize);
 HWY_EXPORT(Dequantize);
 HWY_EXPORT(TargetName);
 
-void Run(const format::QuantizeTask& task, const Context& context) {
+void Run(const ops::QuantizeTask& task, const Context& context) {
   HWY_DYNAMIC_DISPATCH(Quantize)(task, context);
 }
 
-void Run(const format::DequantizeTask& task, const Context& context) {
+void Run(const ops::DequantizeTask& task, const Context& context) {
   HWY_DYNAMIC_DISPATCH(Dequantize)(task, context);
 }
 

@@ -10,8 +10,7 @@
 #include <optional>
 
 #include "kernels/cpu/simd_inl.h"
-#include "quantd/format/blockwise.h"
-#include "quantd/format/int4.h"
+#include "kernels/format/visit.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quantd::cpu::HWY_NAMESPACE {

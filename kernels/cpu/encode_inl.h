@@ -18,7 +18,7 @@ namespace quantd::cpu::HWY_NAMESPACE {
 // Values are widened and encoded in runs that stay in the L1 cache.
 inline constexpr int64_t kEncodeRun = 2048;
 // Values in one thread's piece of a loop: enough to hide the cost of handing it out.
-inline constexpr int64_t kPieceValues = 64 * 1024;
+inline constexpr int64_t kGrainValues = 64 * 1024;
 
 // `codes` holds one code in each byte, padded to a multiple of 8.
 template <int kBits, bool kHighFirst>
@@ -136,7 +136,7 @@ class EncodePasses : public format::ScratchArena {
 
   template <class F>
   void ForEach(int64_t count, const F& body) const {
-    threads().ParallelFor(count, kPieceValues / 8, [&](int64_t begin, int64_t end) HWY_ATTR {
+    threads().ParallelFor(count, kGrainValues / 8, [&](int64_t begin, int64_t end) HWY_ATTR {
       const F local = body;
       for (int64_t i = begin; i < end; ++i) local(i);
     });
@@ -144,7 +144,7 @@ class EncodePasses : public format::ScratchArena {
 
   template <class Encoder, class T>
   void Spans(const Encoder& encoder, const T* values, const format::SpanGrid& grid) const {
-    const int64_t grain = format::CeilDiv(kPieceValues, grid.span);
+    const int64_t grain = format::CeilDiv(kGrainValues, grid.span);
     threads().ParallelFor(grid.count(), grain, [&](int64_t begin, int64_t end) HWY_ATTR {
       SpanEncoder<Encoder, T> worker(encoder, values, fault());
       for (int64_t span = begin; span < end; ++span) {
@@ -156,19 +156,19 @@ class EncodePasses : public format::ScratchArena {
   }
 
   template <class Encoder, class T>
-  void Tiles(const Encoder& encoder, const T* values, int64_t rows, int64_t cols,
-             uint8_t* codes) const {
-    constexpr int64_t kSide = format::kTileSide;
+  void Squares(const Encoder& encoder, const T* values, int64_t rows, int64_t cols,
+               uint8_t* codes) const {
+    constexpr int64_t kSide = format::kSquareSide;
     const int64_t across = format::CeilDiv(cols, kSide);
-    const int64_t tiles = format::CeilDiv(rows, kSide) * across;
-    threads().ParallelFor(tiles, 4, [&](int64_t begin, int64_t end) HWY_ATTR {
+    const int64_t squares = format::CeilDiv(rows, kSide) * across;
+    threads().ParallelFor(squares, 4, [&](int64_t begin, int64_t end) HWY_ATTR {
       SpanEncoder<Encoder, T> worker(encoder, values, fault());
-      for (int64_t tile = begin; tile < end; ++tile) {
-        const int64_t row = tile / across * kSide;
-        const int64_t col = tile % across * kSide;
+      for (int64_t square = begin; square < end; ++square) {
+        const int64_t row = square / across * kSide;
+        const int64_t col = square % across * kSide;
         const int64_t first = row * cols + col;
-        worker.Encode(tile, {first, std::min(kSide, cols - col), codes + first, false,
-                             std::min(kSide, rows - row), cols});
+        worker.Encode(square, {first, std::min(kSide, cols - col), codes + first, false,
+                               std::min(kSide, rows - row), cols});
       }
     });
   }

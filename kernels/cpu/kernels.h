@@ -4,26 +4,36 @@
 #include <cstdint>
 
 #include "kernels/cpu/thread_pool.h"
-#include "quantd/format/task.h"
+#include "kernels/ops/task.h"
 
 namespace quantd::cpu {
 
 struct Context {
   ThreadPool* threads = nullptr;
-  // At least ScratchBytes(task) long.
+  // As long as Sizer asks for.
   void* scratch = nullptr;
   format::Fault* fault = nullptr;
 };
 
-// Reads none of the task's pointers.
-int64_t ScratchBytes(const format::Task& task);
+class Sizer : public ops::Sizer {
+ public:
+  int64_t ScratchBytes(const ops::Task& task) const override;
+  int64_t PackedBytes(const format::Matrix& /*weights*/, bool /*transpose*/,
+                      DType /*x*/) const override {
+    return 0;
+  }
+};
 
 // No result depends on the number of threads.
-void Run(const format::QuantizeTask& task, const Context& context);
-void Run(const format::DequantizeTask& task, const Context& context);
-void Run(const format::MatmulTask& task, const Context& context);
+void Run(const ops::QuantizeTask& task, const Context& context);
+void Run(const ops::DequantizeTask& task, const Context& context);
+void Run(const ops::MatmulTask& task, const Context& context);
 // These kernels read weights as they are stored, so there is nothing to do.
-inline void Run(const format::PrepackTask& /*task*/, const Context& /*context*/) {}
+inline void Run(const ops::PrepackTask& /*task*/, const Context& /*context*/) {}
+
+inline void Run(const std::vector<ops::Task>& tasks, const Context& context) {
+  for (const ops::Task& task : tasks) std::visit([&](const auto& one) { Run(one, context); }, task);
+}
 
 // The instruction set in use, such as "AVX2".
 const char* SimdName();

@@ -1,7 +1,7 @@
 // QuantizedMatmul. Weights are decoded a cache-sized panel at a time, so the dense matrix never
 // exists. Each output is summed by one thread, in an order that only K and the SIMD width decide.
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "kernels/cpu/matmul.cc"
+#define HWY_TARGET_INCLUDE "matmul.cc"
 #include <hwy/foreach_target.h>  // Must come before the headers that it re-includes.
 
 #include <functional>
@@ -11,7 +11,8 @@
 #include "kernels/cpu/encode_inl.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/nibbles_inl.h"
-#include "quantd/format/int8_layer.h"
+#include "kernels/ops/int8_layer.h"
+#include "kernels/ops/passes.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quantd::cpu::HWY_NAMESPACE {
@@ -60,7 +61,7 @@ HWY_INLINE void AddDots(const float* x, int64_t x_pitch, const float* panel, int
 // Computes blocks of outputs.
 class BlockMultiplier {
  public:
-  BlockMultiplier(const format::MatmulTask& task, const RunReader& read, const float* x)
+  BlockMultiplier(const ops::MatmulTask& task, const RunReader& read, const float* x)
       : dense_(task.dense),
         transpose_(task.transpose),
         read_(read),
@@ -111,7 +112,7 @@ class BlockMultiplier {
     }
   }
 
-  const format::Dense& dense_;
+  const ops::Dense& dense_;
   bool transpose_;
   const RunReader& read_;
   const float* x_;
@@ -129,13 +130,13 @@ RunReader MakeReader(const Decoder& decoder) {
 
 template <class T>
 void WidenAll(const T* in, int64_t count, float* out, ThreadPool& threads) {
-  threads.ParallelFor(count, kPieceValues, [&](int64_t begin, int64_t end) HWY_ATTR {
+  threads.ParallelFor(count, kGrainValues, [&](int64_t begin, int64_t end) HWY_ATTR {
     WidenArray(in + begin, end - begin, out + begin);
   });
 }
 
-void FloatMatmul(const format::MatmulTask& task, EncodePasses& passes) {
-  const format::Dense& dense = task.dense;
+void FloatMatmul(const ops::MatmulTask& task, EncodePasses& passes) {
+  const ops::Dense& dense = task.dense;
   auto* x = passes.Scratch<float>(dense.m * dense.k);
   format::VisitFloat(dense.x_dtype, [&]<class T>(T /*tag*/) {
     WidenAll(static_cast<const T*>(dense.x), dense.m * dense.k, x, passes.threads());
@@ -157,8 +158,8 @@ void FloatMatmul(const format::MatmulTask& task, EncodePasses& passes) {
 
 HWY_INLINE int64_t Int8Dot(const int8_t* a, const int8_t* b, int64_t depth) {
   int64_t total = 0;
-  for (int64_t first = 0; first < depth; first += format::kInt8SafeDepth) {
-    const int64_t end = std::min(depth, first + format::kInt8SafeDepth);
+  for (int64_t first = 0; first < depth; first += ops::kInt8SafeDepth) {
+    const int64_t end = std::min(depth, first + ops::kInt8SafeDepth);
     int32_t sum = 0;
     for (int64_t k = first; k < end; ++k) sum += a[k] * b[k];
     total += sum;
@@ -166,10 +167,10 @@ HWY_INLINE int64_t Int8Dot(const int8_t* a, const int8_t* b, int64_t depth) {
   return total;
 }
 
-void Int8Matmul(const format::MatmulTask& task, EncodePasses& passes) {
-  const format::Int8Layer layer = format::PrepareInt8Layer(task, passes);
+void Int8Matmul(const ops::MatmulTask& task, EncodePasses& passes) {
+  const ops::Int8Layer layer = ops::PrepareInt8Layer(task, passes);
   if (passes.fault()->any()) return;
-  const format::Dense& dense = task.dense;
+  const ops::Dense& dense = task.dense;
   passes.threads().ParallelFor(dense.n, 16, [&](int64_t begin, int64_t end) HWY_ATTR {
     for (int64_t row = 0; row < dense.m; ++row) {
       for (int64_t col = begin; col < end; ++col) {
@@ -180,9 +181,9 @@ void Int8Matmul(const format::MatmulTask& task, EncodePasses& passes) {
   });
 }
 
-void Matmul(const format::MatmulTask& task, const Context& context) {
+void Matmul(const ops::MatmulTask& task, const Context& context) {
   EncodePasses passes(context);
-  if (format::IsInt8Layer(task)) {
+  if (ops::IsInt8Layer(task)) {
     Int8Matmul(task, passes);
   } else {
     FloatMatmul(task, passes);
@@ -198,17 +199,17 @@ namespace quantd::cpu {
 
 HWY_EXPORT(Matmul);
 
-void Run(const format::MatmulTask& task, const Context& context) {
+void Run(const ops::MatmulTask& task, const Context& context) {
   HWY_DYNAMIC_DISPATCH(Matmul)(task, context);
 }
 
-int64_t ScratchBytes(const format::Task& task) {
+int64_t Sizer::ScratchBytes(const ops::Task& task) const {
   format::DryPasses passes;
-  if (const auto* quantize = std::get_if<format::QuantizeTask>(&task)) {
-    format::RunQuantize(*quantize, passes);
-  } else if (const auto* matmul = std::get_if<format::MatmulTask>(&task)) {
-    if (format::IsInt8Layer(*matmul)) {
-      format::PrepareInt8Layer(*matmul, passes);
+  if (const auto* quantize = std::get_if<ops::QuantizeTask>(&task)) {
+    ops::RunQuantize(*quantize, passes);
+  } else if (const auto* matmul = std::get_if<ops::MatmulTask>(&task)) {
+    if (ops::IsInt8Layer(*matmul)) {
+      ops::PrepareInt8Layer(*matmul, passes);
     } else {
       passes.Scratch<float>(matmul->dense.m * matmul->dense.k);
     }

@@ -97,7 +97,7 @@ HWY_INLINE float DotNibbles(const uint8_t* codes, const float* tables, int64_t s
 
 template <class T, class Decoder>
 HWY_NOINLINE void MultiplyNibbleRows(const Decoder decoder, const format::CodeStream& codes,
-                                     const format::Dense& dense, const float* x, int64_t span,
+                                     const ops::Dense& dense, const float* x, int64_t span,
                                      int64_t begin, int64_t end) {
   HWY_ALIGN float tables[kNibbleSpans * 16];
   for (int64_t row = begin; row < end; ++row) {
@@ -117,8 +117,8 @@ HWY_NOINLINE void MultiplyNibbleRows(const Decoder decoder, const format::CodeSt
 
 // For weights [N, K]. Returns false, having done nothing, where this kernel does not apply.
 // Otherwise it reorders `x`.
-inline bool MultiplyNibbles(const format::MatmulTask& task, float* x, ThreadPool& threads) {
-  const format::Dense& dense = task.dense;
+inline bool MultiplyNibbles(const ops::MatmulTask& task, float* x, ThreadPool& threads) {
+  const ops::Dense& dense = task.dense;
   bool done = false;
   if (dense.m > kNibbleRows || dense.k % kNibbleRun != 0) return false;
   format::VisitDecoder(task.weights, [&]<class T>(const auto& decoder, T /*tag*/) {
@@ -137,7 +137,7 @@ inline bool MultiplyNibbles(const format::MatmulTask& task, float* x, ThreadPool
 
 #else
 
-inline bool MultiplyNibbles(const format::MatmulTask& /*task*/, float* /*x*/,
+inline bool MultiplyNibbles(const ops::MatmulTask& /*task*/, float* /*x*/,
                             ThreadPool& /*threads*/) {
   return false;
 }

@@ -10,7 +10,7 @@
 
 #include <cstdint>
 
-#include "quantd/format/codec.h"
+#include "kernels/format/codec.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quantd::cpu::HWY_NAMESPACE {

@@ -37,6 +37,7 @@ class ThreadPool {
   void RunPiece(Loop& loop, std::unique_lock<std::mutex>& lock);
   void Work();
 
+  // Guards `open_`, `stopping_` and each loop's counts. This layer has no Abseil to say so.
   std::mutex mutex_;
   std::condition_variable work_ready_;
   std::condition_variable loop_finished_;

@@ -212,9 +212,9 @@ class DecodePasses : public Launcher {
 
 }  // namespace
 
-cudaError_t Run(const format::DequantizeTask& task, const Context& context) {
+cudaError_t Run(const ops::DequantizeTask& task, const Context& context) {
   DecodePasses passes(context);
-  format::RunDequantize(task, passes);
+  ops::RunDequantize(task, passes);
   return passes.error();
 }
 

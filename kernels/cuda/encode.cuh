@@ -1,11 +1,11 @@
-// The Spans and Tiles passes. Each reads its input from device memory once.
+// The Spans and Squares passes. Each reads its input from device memory once.
 #pragma once
 
 #include <bit>
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/octet.cuh"
-#include "quantd/format/codebook.h"
+#include "kernels/format/codebook.h"
 
 namespace quantd::cuda {
 
@@ -239,12 +239,12 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
-// One tile to a block, held in registers.
+// One square to a block, held in registers.
 template <class Encoder, class T>
 __global__ void __launch_bounds__(kBlockThreads)
-    TilesKernel(const Encoder encoder, const T* __restrict__ values, int64_t rows, int64_t cols,
-                uint32_t across, uint8_t* __restrict__ codes, Fault* fault) {
-  constexpr int kSide = format::kTileSide;
+    SquaresKernel(const Encoder encoder, const T* __restrict__ values, int64_t rows, int64_t cols,
+                  uint32_t across, uint8_t* __restrict__ codes, Fault* fault) {
+  constexpr int kSide = format::kSquareSide;
   constexpr int kRowStep = kBlockThreads / (kSide / 8);
   constexpr int kOctets = kSide / kRowStep;
   const int64_t top = static_cast<int64_t>(blockIdx.x / across) * kSide;
@@ -320,10 +320,11 @@ class EncodePasses : public Launcher {
   }
 
   template <class Encoder, class T>
-  void Tiles(const Encoder& encoder, const T* values, int64_t rows, int64_t cols, uint8_t* codes) {
-    const int64_t across = format::CeilDiv(cols, format::kTileSide);
-    Launch(TilesKernel<Encoder, T>, {format::CeilDiv(rows, format::kTileSide) * across}, encoder,
-           values, rows, cols, static_cast<uint32_t>(across), codes, fault());
+  void Squares(const Encoder& encoder, const T* values, int64_t rows, int64_t cols,
+               uint8_t* codes) {
+    const int64_t across = format::CeilDiv(cols, format::kSquareSide);
+    Launch(SquaresKernel<Encoder, T>, {format::CeilDiv(rows, format::kSquareSide) * across},
+           encoder, values, rows, cols, static_cast<uint32_t>(across), codes, fault());
   }
 };
 

@@ -6,7 +6,7 @@
 #include <array>
 #include <cstdint>
 
-#include "quantd/format/task.h"
+#include "kernels/ops/task.h"
 
 namespace quantd::cuda {
 
@@ -31,20 +31,34 @@ cudaError_t QueryGpu(Gpu& gpu);
 struct Context {
   Gpu gpu;
   cudaStream_t stream = nullptr;
-  // At least ScratchBytes(gpu, task) long.
+  // As long as Sizer asks for.
   void* scratch = nullptr;
   // In device memory.
   format::Fault* fault = nullptr;
 };
 
-// These two read none of the task's pointers. If PackedBytes is not 0, the matmul needs that many
-// bytes from a PrepackTask; the number does not depend on M.
-int64_t ScratchBytes(const Gpu& gpu, const format::Task& task);
-int64_t PackedBytes(const format::MatmulTask& task);
+class Sizer : public ops::Sizer {
+ public:
+  explicit Sizer(const Gpu& gpu) : gpu_(gpu) {}
 
-cudaError_t Run(const format::QuantizeTask& task, const Context& context);
-cudaError_t Run(const format::DequantizeTask& task, const Context& context);
-cudaError_t Run(const format::MatmulTask& task, const Context& context);
-cudaError_t Run(const format::PrepackTask& task, const Context& context);
+  int64_t ScratchBytes(const ops::Task& task) const override;
+  int64_t PackedBytes(const format::Matrix& weights, bool transpose, DType x) const override;
+
+ private:
+  Gpu gpu_;
+};
+
+cudaError_t Run(const ops::QuantizeTask& task, const Context& context);
+cudaError_t Run(const ops::DequantizeTask& task, const Context& context);
+cudaError_t Run(const ops::MatmulTask& task, const Context& context);
+cudaError_t Run(const ops::PrepackTask& task, const Context& context);
+
+inline cudaError_t Run(const std::vector<ops::Task>& tasks, const Context& context) {
+  for (const ops::Task& task : tasks) {
+    const cudaError_t error = std::visit([&](const auto& one) { return Run(one, context); }, task);
+    if (error != cudaSuccess) return error;
+  }
+  return cudaSuccess;
+}
 
 }  // namespace quantd::cuda

@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/ops/passes.h"
 
 namespace quantd::cuda {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/ptx.cuh"
-#include "quantd/format/codec.h"
+#include "kernels/format/codec.h"
 
 namespace quantd::cuda {
 

@@ -2,9 +2,9 @@
 
 namespace quantd::cuda {
 
-cudaError_t Run(const format::QuantizeTask& task, const Context& context) {
+cudaError_t Run(const ops::QuantizeTask& task, const Context& context) {
   EncodePasses passes(context);
-  format::RunQuantize(task, passes);
+  ops::RunQuantize(task, passes);
   return passes.error();
 }
 

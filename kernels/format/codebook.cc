@@ -1,11 +1,11 @@
-#include "quantd/format/codebook.h"
+#include "kernels/format/codebook.h"
 
 #include <algorithm>
 #include <array>
 #include <numeric>
 #include <vector>
 
-#include "quantd/format/codec.h"
+#include "kernels/format/codec.h"
 
 namespace quantd::format {
 namespace {

@@ -4,7 +4,10 @@
 #include <array>
 #include <cctype>
 #include <charconv>
+#include <map>
 #include <set>
+
+#include "kernels/format/fields.h"
 
 namespace quantd {
 namespace {
@@ -140,7 +143,7 @@ std::string ToString(const Scheme& scheme) {
     if (text.empty()) return;
     spec.append(1, std::exchange(separator, ',')).append(name).append("=").append(text);
   };
-  std::visit([&](auto copy) { copy.Fields(print); }, scheme);
+  std::visit([&](const auto& chosen) { format::VisitStatedFields(chosen, print); }, scheme);
   return spec;
 }
 
@@ -171,25 +174,26 @@ Scheme ParseSpec(std::string_view spec) {
   return scheme;
 }
 
-void Check(const Scheme& scheme) {
-  const auto check_enum = [&]<class T>(std::string_view name, const T& value) {
-    if constexpr (std::is_enum_v<T>) {
-      Require(static_cast<size_t>(value) < Names(value).size(), Name(scheme), ": ", name,
-              " has the unknown value ", static_cast<int>(value));
-    }
-  };
-  std::visit(
-      [&](auto copy) {
-        copy.Fields(check_enum);
-        copy.Check();
-      },
-      scheme);
-}
-
-Layout Describe(const QuantizedInfo& info) {
-  Check(info.scheme);
-  Bytes(info.tensor);
-  return std::visit([&](const auto& scheme) { return scheme.Describe(info.tensor); }, info.scheme);
+bool AlwaysStated(std::string_view scheme, std::string_view field) {
+  // The first release's fields. This list is closed.
+  static const std::map<std::string_view, std::set<std::string_view>> kFields = [] {
+    const std::set<std::string_view> blockwise = {"block", "nested", "codebook", "nested_codebook",
+                                                  "offset"};
+    return decltype(kFields){{"affine", {"bits", "group", "recipe"}},
+                             {"rowwise", {"bits", "layout"}},
+                             {"uint4", {"order"}},
+                             {"blockwise8", blockwise},
+                             {"nf4", blockwise},
+                             {"fp4", blockwise},
+                             {"int8", {"threshold"}},
+                             {"int8_product", {"bias"}},
+                             {"fp8", {"scale"}},
+                             {"int4", {"group", "symmetric", "g_idx"}},
+                             {"gptq", {"group", "version", "g_idx"}},
+                             {"awq", {"group"}}};
+  }();
+  const auto fields = kFields.find(scheme);
+  return fields != kFields.end() && fields->second.contains(field);
 }
 
 }  // namespace format

@@ -51,8 +51,7 @@ class CpuDriver : public Driver {
     return std::shared_ptr<void>();
   }
 
-  int64_t ScratchBytes(const format::Task& task) const override { return cpu::ScratchBytes(task); }
-  int64_t PackedBytes(const format::MatmulTask& /*task*/) const override { return 0; }
+  const ops::Sizer& sizer() const override { return sizer_; }
 
   absl::StatusOr<Phases> Execute(int /*lane*/, const Work& work) override {
     Phases phases;
@@ -62,11 +61,10 @@ class CpuDriver : public Driver {
       for (const DirectCopy& in : work.uploads) std::memcpy(mirror + in.offset, in.host, in.bytes);
     });
     if (work.bind) {
-      const cpu::Context context{&threads_, work.scratch,
+      const ops::TaskList list = work.bind(mirror);
+      const cpu::Context context{&threads_, list.scratch,
                                  reinterpret_cast<format::Fault*>(mirror + work.download_begin)};
-      phases.kernel = Seconds([&] {
-        std::visit([&](const auto& task) { cpu::Run(task, context); }, work.bind(mirror));
-      });
+      phases.kernel = Seconds([&] { cpu::Run(list.tasks, context); });
     }
     phases.download = Seconds([&] {
       if (mirror != work.slot) {
@@ -83,6 +81,7 @@ class CpuDriver : public Driver {
  private:
   int thread_count_;
   int lanes_;
+  cpu::Sizer sizer_;
   cpu::ThreadPool threads_;
 };
 

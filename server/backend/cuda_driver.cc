@@ -96,6 +96,7 @@ class CudaDriver : public Driver {
     QUANTD_RETURN_IF_ERROR(
         Check(cuda::QueryGpu(gpu_), "loading kernels, which need sm_80 or later"));
     gpu_.hopper &= !options.portable_kernels;
+    sizer_ = cuda::Sizer(gpu_);
     for (Lane& lane : lanes_) {
       QUANTD_RETURN_IF_ERROR(CreateStream(lane.stream, &lane == &lanes_.back()));
       QUANTD_RETURN_IF_ERROR(
@@ -147,12 +148,7 @@ class CudaDriver : public Driver {
     });
   }
 
-  int64_t ScratchBytes(const format::Task& task) const override {
-    return cuda::ScratchBytes(gpu_, task);
-  }
-  int64_t PackedBytes(const format::MatmulTask& task) const override {
-    return cuda::PackedBytes(task);
-  }
+  const ops::Sizer& sizer() const override { return sizer_; }
 
   absl::StatusOr<Phases> Execute(int lane_index, const Work& work) override {
     const Lane& lane = lanes_[lane_index];
@@ -218,11 +214,10 @@ class CudaDriver : public Driver {
     for (const DirectCopy& in : work.uploads) QUANTD_RETURN_IF_ERROR(upload(in));
     QUANTD_RETURN_IF_ERROR(mark(1));
     if (work.bind) {
-      const cuda::Context context{gpu_, stream, work.scratch,
+      const ops::TaskList list = work.bind(mirror);
+      const cuda::Context context{gpu_, stream, list.scratch,
                                   reinterpret_cast<format::Fault*>(mirror + work.download_begin)};
-      QUANTD_RETURN_IF_ERROR(Check(
-          std::visit([&](const auto& task) { return cuda::Run(task, context); }, work.bind(mirror)),
-          "launching a kernel"));
+      QUANTD_RETURN_IF_ERROR(Check(cuda::Run(list.tasks, context), "launching a kernel"));
     }
     QUANTD_RETURN_IF_ERROR(mark(2));
     for (const DirectCopy& out : work.downloads) QUANTD_RETURN_IF_ERROR(download(out));
@@ -233,6 +228,7 @@ class CudaDriver : public Driver {
 
   int ordinal_;
   cuda::Gpu gpu_;
+  cuda::Sizer sizer_{gpu_};
   Properties properties_;
   std::vector<Lane> lanes_;
   Stream allocator_stream_;

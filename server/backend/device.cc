@@ -18,7 +18,7 @@ Device::Device(std::unique_ptr<Driver> driver, int64_t memory_limit, LossHandler
 
 void Device::Stop() {
   {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     stopping_ = true;
     ready_.notify_all();
   }
@@ -48,15 +48,15 @@ absl::StatusOr<std::shared_ptr<uint8_t>> Device::Allocate(int64_t bytes) {
 
 void Device::Submit(std::shared_ptr<Job> job) {
   {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     queue_.push_back({std::move(job), std::chrono::steady_clock::now()});
   }
   ready_.notify_one();
 }
 
 Device::Queued Device::Next() {
-  std::unique_lock lock(mutex_);
-  ready_.wait(lock, [this] { return !queue_.empty() || stopping_; });
+  Lock lock(mutex_);
+  while (queue_.empty() && !stopping_) ready_.wait(lock);
   if (queue_.empty()) return {};
   Queued next = std::move(queue_.front());
   queue_.pop_front();

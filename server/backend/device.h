@@ -1,7 +1,6 @@
 #pragma once
 
 #include <absl/status/statusor.h>
-#include <mutex>
 
 #include <atomic>
 #include <chrono>
@@ -12,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "common/mutex.h"
 #include "server/backend/budget.h"
 #include "server/backend/driver.h"
 
@@ -80,10 +80,10 @@ class Device {
   LossHandler on_loss_;
   std::atomic<bool> in_service_ = true;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable ready_;
-  std::deque<Queued> queue_;
-  bool stopping_ = false;
+  std::deque<Queued> queue_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> lanes_;
 };
 

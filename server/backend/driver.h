@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "quantd/format/task.h"
+#include "kernels/ops/task.h"
 
 namespace quantd::server {
 
@@ -37,7 +37,7 @@ struct DirectCopy {
 };
 
 // One trip of a pool slot to a device and back. The device sees the slot as a *mirror* with the
-// same offsets: bytes [0, upload_end) go there, the task runs, and bytes [download_begin,
+// same offsets: bytes [0, upload_end) go there, the tasks run, and bytes [download_begin,
 // download_end) come back.
 struct Work {
   uint8_t* slot = nullptr;
@@ -46,9 +46,8 @@ struct Work {
   int64_t upload_end = 0;
   int64_t download_begin = 0;
   int64_t download_end = 0;
-  // Empty for a plain transfer. A task reports bad input at `download_begin`, as a format::Fault.
-  std::function<format::Task(uint8_t* mirror)> bind;
-  void* scratch = nullptr;
+  // Empty for a plain transfer. Tasks report bad input at `download_begin`, as a format::Fault.
+  std::function<ops::TaskList(uint8_t* mirror)> bind;
   // Their host memory must have been pinned.
   std::vector<DirectCopy> uploads = {};
   std::vector<DirectCopy> downloads = {};
@@ -72,6 +71,7 @@ class Driver {
   virtual ~Driver() = default;
 
   virtual Properties properties() const = 0;
+  virtual const ops::Sizer& sizer() const = 0;
 
   // Device memory, aligned to format::kAlignment. Its last owner must outlive all work that uses
   // it.
@@ -81,10 +81,6 @@ class Driver {
   virtual absl::StatusOr<std::shared_ptr<uint8_t>> AllocateHost(int64_t bytes) = 0;
   // Lets all the backend's devices reach this host memory, for as long as the result lives.
   virtual absl::StatusOr<std::shared_ptr<void>> Pin(uint8_t* host, int64_t bytes) = 0;
-
-  // These read none of the task's pointers.
-  virtual int64_t ScratchBytes(const format::Task& task) const = 0;
-  virtual int64_t PackedBytes(const format::MatmulTask& task) const = 0;
 
   // Returns, even with an error, only when the device no longer touches the slot. Lanes overlap.
   // UNAVAILABLE, here and from Allocate, means that the device will never work again.

@@ -11,13 +11,13 @@ SlotPool::SlotPool(std::shared_ptr<uint8_t> memory, int64_t slots, int64_t slot_
 }
 
 SlotPool::Stats SlotPool::stats() const {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   return {slots_, slots_ - std::ssize(free_), std::ssize(waiting_), waits_};
 }
 
 absl::StatusOr<std::unique_ptr<SlotPool::Lease>> SlotPool::Join(std::shared_ptr<Waker> waker) {
   auto account = std::make_shared<Account>(Account{std::move(waker)});
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (committed_ < slots_) {
     account->admitted = true;
     ++committed_;
@@ -32,14 +32,18 @@ absl::StatusOr<std::unique_ptr<SlotPool::Lease>> SlotPool::Join(std::shared_ptr<
   return std::make_unique<Lease>(shared_from_this(), std::move(account));
 }
 
-template <class Change>
-void SlotPool::Update(Account& account, const Change& change) {
+void SlotPool::GiveBack(const std::shared_ptr<Account>& account, uint8_t* slot) {
   std::list<std::shared_ptr<Account>> admitted;
   {
-    const std::scoped_lock lock(mutex_);
-    committed_ -= account.committed();
-    change();
-    committed_ += account.committed();
+    const Lock lock(mutex_);
+    committed_ -= account->committed();
+    if (slot != nullptr) {
+      --account->held;
+      free_.push_back(slot);
+    } else if (!std::exchange(account->admitted, false)) {
+      waiting_.remove(account);
+    }
+    committed_ += account->committed();
     for (; committed_ < slots_ && !waiting_.empty(); ++committed_) {
       waiting_.front()->admitted = true;
       admitted.splice(admitted.end(), waiting_, waiting_.begin());
@@ -48,22 +52,17 @@ void SlotPool::Update(Account& account, const Change& change) {
   for (const auto& next : admitted) next->waker->Wake();
 }
 
-SlotPool::Lease::~Lease() {
-  pool_->Update(*account_, [this] {
-    if (!account_->admitted) pool_->waiting_.remove(account_);
-    account_->admitted = false;
-  });
-}
+SlotPool::Lease::~Lease() { pool_->GiveBack(account_, nullptr); }
 
 bool SlotPool::Lease::admitted() const {
-  const std::scoped_lock lock(pool_->mutex_);
+  const Lock lock(pool_->mutex_);
   return account_->admitted;
 }
 
 SlotPool::Slot SlotPool::Lease::TryTake() {
   uint8_t* slot = nullptr;
   {
-    const std::scoped_lock lock(pool_->mutex_);
+    const Lock lock(pool_->mutex_);
     if (!account_->admitted) return nullptr;
     // Anyone who waits has been given every uncommitted slot, so none can be taken from them.
     if (account_->held > 0) {
@@ -76,10 +75,7 @@ SlotPool::Slot SlotPool::Lease::TryTake() {
     pool_->free_.pop_back();
   }
   return {slot, [pool = pool_, account = account_](uint8_t* returned) {
-            pool->Update(*account, [&] {
-              --account->held;
-              pool->free_.push_back(returned);
-            });
+            pool->GiveBack(account, returned);
             account->waker->Wake();
           }};
 }

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <absl/status/statusor.h>
-#include <mutex>
 
 #include <cstdint>
 #include <list>
 #include <memory>
 #include <vector>
 
+#include "common/mutex.h"
 #include "server/backend/waker.h"
 
 namespace quantd::server {
@@ -63,6 +63,7 @@ class SlotPool : public std::enable_shared_from_this<SlotPool> {
   absl::StatusOr<std::unique_ptr<Lease>> Join(std::shared_ptr<Waker> waker);
 
  private:
+  // Guarded by the pool's mutex, apart from the waker.
   struct Account {
     std::shared_ptr<Waker> waker;
     bool admitted = false;
@@ -71,21 +72,20 @@ class SlotPool : public std::enable_shared_from_this<SlotPool> {
     int committed() const { return held == 0 && admitted ? 1 : held; }
   };
 
-  // Changes an account, then admits whoever now fits.
-  template <class Change>
-  void Update(Account& account, const Change& change);
+  // Takes back a slot, or with null the lease itself, and then admits whoever now fits.
+  void GiveBack(const std::shared_ptr<Account>& account, uint8_t* slot);
 
   const std::shared_ptr<uint8_t> memory_;
   const int64_t slots_;
   const int64_t slot_bytes_;
   const int64_t max_queue_;
 
-  mutable std::mutex mutex_;
-  std::vector<uint8_t*> free_;
+  mutable Mutex mutex_;
+  std::vector<uint8_t*> free_ ABSL_GUARDED_BY(mutex_);
   // Slots held or promised.
-  int64_t committed_ = 0;
-  std::list<std::shared_ptr<Account>> waiting_;
-  int64_t waits_ = 0;
+  int64_t committed_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::list<std::shared_ptr<Account>> waiting_ ABSL_GUARDED_BY(mutex_);
+  int64_t waits_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace quantd::server

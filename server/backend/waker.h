@@ -1,9 +1,9 @@
 #pragma once
 
-#include <mutex>
-
 #include <functional>
 #include <utility>
+
+#include "common/mutex.h"
 
 namespace quantd::server {
 
@@ -14,18 +14,18 @@ class Waker {
   explicit Waker(std::function<void()> wake) : wake_(std::move(wake)) {}
 
   void Wake() {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     if (wake_) wake_();
   }
 
   // The function is not running when this returns, and never runs again.
   void Detach() {
-    const std::scoped_lock lock(mutex_);
-    wake_ = nullptr;
+    const Lock lock(mutex_);
+    wake_ ABSL_GUARDED_BY(mutex_) = nullptr;
   }
 
  private:
-  std::mutex mutex_;
+  Mutex mutex_;
   std::function<void()> wake_;
 };
 

@@ -9,7 +9,7 @@
 namespace quantd::server {
 
 absl::Status Engine::Check(const EngineOptions& options, int64_t host_memory_bytes) {
-  // The largest tables and the padding between parts take about a quarter of the least slot.
+  // The largest constants and the padding between parts take about a quarter of the least slot.
   constexpr int64_t kLeastSlot = 64 << 10;
   const BackendOptions& backend = options.backend;
   if (backend.slot_bytes < kLeastSlot || backend.slot_bytes % 1024 != 0) {
@@ -83,29 +83,28 @@ Engine::Started Engine::Start(const Request& request, Caller caller,
 
 Engine::Started Engine::StartPlain(const Operation& operation, const Request& request,
                                    Caller& caller) {
-  QUANTD_ASSIGN_OR_RETURN(const Signature signature,
-                          Checked([&] { return format::Describe(operation); }));
+  QUANTD_ASSIGN_OR_RETURN(const Program program, Checked([&] { return Program(operation); }));
+  const Signature signature = program.operands().signature();
   QUANTD_RETURN_IF_ERROR(Admit(signature, request, caller));
   return Place(
       [&](size_t device) { return devices_[device]->load().used(); },
-      [&](size_t device) { return StartPipeline(device, operation, signature, caller, nullptr); });
+      [&](size_t device) { return StartPipeline(device, program, signature, caller, nullptr); });
 }
 
 Engine::Started Engine::StartPut(const PutWeightsOp& op, const Request& request, Caller& caller,
                                  std::shared_ptr<const Weights>& kept) {
-  QUANTD_ASSIGN_OR_RETURN(const Signature signature, WireSignature(op));
-  QUANTD_ASSIGN_OR_RETURN(const std::vector<Part> stored, StoredParts(op.weights));
+  QUANTD_ASSIGN_OR_RETURN(const Signature signature,
+                          Checked([&] { return ops::WireSignature(op); }));
   // The parts that come back are hashed on their way, so only inputs can be shared.
   QUANTD_RETURN_IF_ERROR(Admit({signature.inputs, {}}, request, caller));
   const auto start = [&](size_t number) -> Started {
     Device& device = *devices_[number];
     QUANTD_ASSIGN_OR_RETURN(auto lease, pool_->Join(caller.waker));
     QUANTD_ASSIGN_OR_RETURN(const std::shared_ptr<const Weights> weights,
-                            weights_->Reserve(number, {op.weights, stored, device.driver()}));
-    Plan plan(op, signature, {pool_->slot_bytes(), device.driver(), caller.shared},
-              weights->layout);
+                            weights_->Reserve(number, {op.weights, device.driver().sizer()}));
+    Plan plan({op, weights->layout}, pool_->slot_bytes(), device.driver().sizer(), caller.shared);
     QUANTD_ASSIGN_OR_RETURN(auto held, weights_->Allocate(number, plan.held_bytes()));
-    Report report = ReportFor(plan.operation(), signature, device.properties().id);
+    Report report = ReportFor(plan.program(), signature, device.properties().id);
     return std::make_unique<Upload>(
         std::move(plan), std::move(report), std::move(caller), weights,
         Pipeline::Resources{device, std::move(held), weights, std::move(lease), pool_->slot_bytes(),
@@ -117,35 +116,32 @@ Engine::Started Engine::StartPut(const PutWeightsOp& op, const Request& request,
 
 Engine::Started Engine::StartResident(const ResidentMatmulOp& op, const Request& request,
                                       Caller& caller) {
-  Express::Matmul matmul{weights_->Find(op.handle), {}, {}};
-  if (matmul.weights == nullptr) {
+  std::shared_ptr<const Weights> weights = weights_->Find(op.handle);
+  if (weights == nullptr) {
     if (op.report_missing) return nullptr;
     return absl::NotFoundError(
         absl::StrCat("handle ", Quoted(op.handle), " names no weights here; put them again"));
   }
-  const WeightsInfo& info = matmul.weights->layout.info;
-  QUANTD_ASSIGN_OR_RETURN(matmul.signature, WireSignature(info, op));
-  QUANTD_RETURN_IF_ERROR(Admit(matmul.signature, request, caller));
-  matmul.operation = FullMatmul(info, op);
-  // Where the matmul is whole, as with outliers, each row depends on the others.
-  matmul.mergeable = !op.reproducible && !op.bias && !matmul.signature.whole;
-  const size_t device = matmul.weights->device;
-  if (express_[device]->Takes(matmul)) {
-    return express_[device]->Start(std::move(matmul), std::move(caller), reorder_);
+  QUANTD_ASSIGN_OR_RETURN(Program program, Checked([&] { return Program(op, weights->layout); }));
+  const Signature signature = program.operands().signature();
+  QUANTD_RETURN_IF_ERROR(Admit(signature, request, caller));
+  Express& express = *express_[weights->device];
+  if (!express.Takes(program)) {
+    return StartPipeline(weights->device, program, signature, caller, weights);
   }
-  return StartPipeline(device, matmul.operation, matmul.signature, caller, matmul.weights);
+  return express.Start(std::move(program), signature, std::move(weights), std::move(caller),
+                       reorder_);
 }
 
-Engine::Started Engine::StartPipeline(size_t number, const Operation& operation,
+Engine::Started Engine::StartPipeline(size_t number, const Program& program,
                                       const Signature& signature, Caller& caller,
                                       const std::shared_ptr<const Weights>& weights) {
   Device& device = *devices_[number];
   QUANTD_ASSIGN_OR_RETURN(auto lease, pool_->Join(caller.waker));
-  Plan plan(operation, signature, {pool_->slot_bytes(), device.driver(), caller.shared},
-            weights != nullptr ? &weights->layout : nullptr);
+  Plan plan(program, pool_->slot_bytes(), device.driver().sizer(), caller.shared);
   QUANTD_ASSIGN_OR_RETURN(auto held, weights_->Allocate(number, plan.held_bytes()));
   return std::make_unique<Pipeline>(
-      std::move(plan), ReportFor(operation, signature, device.properties().id), std::move(caller),
+      std::move(plan), ReportFor(program, signature, device.properties().id), std::move(caller),
       Pipeline::Resources{device, std::move(held), weights, std::move(lease), pool_->slot_bytes(),
                           reorder_});
 }

@@ -72,7 +72,7 @@ class Engine {
   Started StartPut(const PutWeightsOp& op, const Request& request, Caller& caller,
                    std::shared_ptr<const Weights>& kept);
   Started StartResident(const ResidentMatmulOp& op, const Request& request, Caller& caller);
-  Started StartPipeline(size_t device, const Operation& operation, const Signature& signature,
+  Started StartPipeline(size_t device, const Program& program, const Signature& signature,
                         Caller& caller, const std::shared_ptr<const Weights>& weights);
   // Checks the parts' sizes, and finds those in shared memory.
   absl::Status Admit(const Signature& signature, const Request& request, Caller& caller) const;

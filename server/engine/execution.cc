@@ -2,11 +2,10 @@
 
 namespace quantd::server {
 
-Report ReportFor(const Operation& operation, const Signature& signature,
-                 const std::string& device) {
-  const QuantizedInfo& subject = Subject(operation);
+Report ReportFor(const Program& program, const Signature& signature, const std::string& device) {
+  const QuantizedInfo& subject = program.subject();
   Report report{device, Name(subject.scheme), signature.outputs, Elements(subject.tensor.shape)};
-  if (const auto* matmul = std::get_if<MatmulOp>(&operation)) report.rows = Rows(matmul->x.shape);
+  report.rows = program.operands().rows;
   for (const Part& part : signature.inputs) report.input_bytes += part.bytes();
   for (const Part& part : signature.outputs) report.output_bytes += part.bytes();
   return report;

@@ -17,6 +17,7 @@
 #include "server/backend/waker.h"
 #include "server/engine/inbox.h"
 #include "server/engine/regions.h"
+#include "server/runtime/program.h"
 
 namespace quantd::server {
 
@@ -27,7 +28,7 @@ struct Caller {
   std::shared_ptr<Waker> waker;
   Clock::time_point deadline = Clock::time_point::max();
   SharedParts shared = {};
-  std::optional<Origin> origin = {};
+  std::optional<ops::Origin> origin = {};
 
   // Why work must not start now, if it must not.
   absl::Status CheckWanted(bool abandoned) const {
@@ -66,7 +67,7 @@ struct Report {
 };
 
 // `signature` has the parts that cross the wire.
-Report ReportFor(const Operation& operation, const Signature& signature, const std::string& device);
+Report ReportFor(const Program& program, const Signature& signature, const std::string& device);
 
 // Nothing here waits for the client or for other calls. The owner calls Advance after it adds input
 // and whenever its waker fires. To cancel, destroy it: work under way keeps its own memory.

@@ -6,76 +6,76 @@
 
 #include "common/cords.h"
 #include "common/status.h"
-#include "server/engine/fault.h"
-#include "server/engine/offsets.h"
+#include "server/runtime/fault.h"
+#include "server/runtime/offsets.h"
 
 namespace quantd::server {
 namespace {
 
-// Input and output of one matmul. A larger one would hold up the others for too long.
+// Input and output of one operation. A larger one would hold up the others for too long.
 constexpr int64_t kMostBytes = 1 << 20;
 constexpr int64_t kScratchSlots = 4;
 
-// The slot for `rows` rows: each input, a format::Fault, and y.
+// The slot for so many units: each input, a format::Fault, and each output.
 struct SlotLayout {
-  SlotLayout(const Signature& signature, int64_t rows) {
-    for (const Part& part : signature.inputs) {
-      inputs.push_back(Append(end, part.unit_bytes > 0 ? part.unit_bytes * rows : part.bytes()));
-    }
+  SlotLayout(const ops::Operands& operands, int64_t units) {
+    const auto place = [&](const std::vector<ops::Operand>& list) {
+      std::vector<int64_t> offsets;
+      offsets.reserve(list.size());
+      for (const auto& [part, role, checked] : list) {
+        const bool streamed = role == ops::Role::kStreamed;
+        offsets.push_back(Append(end, streamed ? part.unit_bytes * units : part.bytes()));
+      }
+      return offsets;
+    };
+    inputs = place(operands.inputs);
     fault = Append(end, sizeof(format::Fault));
-    y = Append(end, signature.outputs[0].unit_bytes * rows);
+    outputs = place(operands.outputs);
+  }
+
+  ops::Bindings Bind(const ops::Operands& operands, uint8_t* mirror) const {
+    ops::Bindings at;
+    for (size_t i = 0; i < inputs.size(); ++i)
+      at.Set(operands.inputs[i].part.name, mirror + inputs[i]);
+    for (size_t i = 0; i < outputs.size(); ++i)
+      at.Set(operands.outputs[i].part.name, mirror + outputs[i]);
+    return at;
   }
 
   int64_t end = 0;
   std::vector<int64_t> inputs;
   int64_t fault = 0;
-  int64_t y = 0;
+  std::vector<int64_t> outputs;
 };
-
-format::Task TaskFor(const Express::Matmul& matmul, int64_t rows, const SlotLayout& slot,
-                     uint8_t* mirror) {
-  const WeightsLayout& layout = matmul.weights->layout;
-  uint8_t* weights = matmul.weights->memory.get();
-  std::vector<void*> inputs;
-  for (const WeightsLayout::Item& item : layout.items) {
-    // The first part on the wire is the bias, if the caller sends its own.
-    if (item.part.name != matmul.signature.inputs[0].name) inputs.push_back(weights + item.offset);
-  }
-  for (const int64_t offset : slot.inputs) inputs.push_back(format::At(mirror, offset));
-  void* y = format::At(mirror, slot.y);
-  format::Task task =
-      format::Bind(matmul.operation, 0, rows, inputs, {&y, 1}, weights + layout.tables_offset);
-  std::get<format::MatmulTask>(task).packed = weights + layout.packed_offset;
-  return task;
-}
-
-bool Alike(const Express::Matmul& a, const Express::Matmul& b) {
-  const auto types = [](const Signature& signature) {
-    return std::pair(signature.inputs.back().tensor.dtype, signature.outputs[0].tensor.dtype);
-  };
-  return a.mergeable && b.mergeable && a.weights == b.weights &&
-         types(a.signature) == types(b.signature);
-}
 
 }  // namespace
 
 struct Express::Job {
-  Job(Matmul the_matmul, Caller the_caller)
-      : matmul(std::move(the_matmul)), caller(std::move(the_caller)) {}
+  Job(Program the_program, std::shared_ptr<const Weights> the_weights, Caller the_caller)
+      : weights(std::move(the_weights)),
+        program(std::move(the_program)),
+        caller(std::move(the_caller)) {}
 
-  int64_t rows() const { return matmul.signature.units; }
+  int64_t units() const { return program.operands().units; }
 
-  void Deliver(const uint8_t* bytes) {
-    const int64_t size = matmul.signature.outputs[0].bytes();
-    uint8_t* target = caller.shared.Find("y");
-    if (target == nullptr) {
-      y.assign(bytes, bytes + size);
-    } else {
-      std::memcpy(target, bytes, size);
+  // Takes its share of each output, and moves `next` past it.
+  void Deliver(const uint8_t* slot, std::vector<int64_t>& next) {
+    for (size_t i = 0; i < next.size(); ++i) {
+      const Part& part = program.operands().outputs[i].part;
+      const int64_t size = part.bytes();
+      const uint8_t* bytes = slot + std::exchange(next[i], next[i] + size);
+      if (uint8_t* target = caller.shared.Find(part.name)) {
+        std::memcpy(target, bytes, size);
+        continue;
+      }
+      // Apart from the job, which would keep the weights for as long as the reply waits.
+      const auto copy = std::make_shared<std::vector<uint8_t>>(bytes, bytes + size);
+      outputs.push_back({part.name, 0, *copy, {copy, copy->data()}, false});
     }
   }
 
-  Matmul matmul;
+  std::shared_ptr<const Weights> weights;
+  Program program;
   Caller caller;
   std::vector<absl::Cord> inputs;
   Clock::time_point since;
@@ -83,16 +83,16 @@ struct Express::Job {
 
   std::atomic<bool> finished = false;
   absl::StatusOr<Phases> result;
-  std::vector<uint8_t> y;
+  std::vector<Output> outputs;
   int batch_size = 1;
 };
 
 class Express::Ticket : public Execution {
  public:
-  Ticket(Express& express, const std::shared_ptr<Job>& job, Budget& reorder)
-      : Execution(ReportFor(job->matmul.operation, job->matmul.signature,
-                            express.device_.properties().id),
-                  Inbox(job->matmul.signature.inputs, job->caller.shared, kMostBytes, reorder)),
+  Ticket(Express& express, const std::shared_ptr<Job>& job, const Signature& signature,
+         Budget& reorder)
+      : Execution(ReportFor(job->program, signature, express.device_.properties().id),
+                  Inbox(signature.inputs, job->caller.shared, kMostBytes, reorder)),
         express_(express),
         job_(job) {}
   ~Ticket() override { job_->abandoned = true; }
@@ -107,11 +107,7 @@ class Express::Ticket : public Execution {
     QUANTD_RETURN_IF_ERROR(job_->result.status());
     report().phases = *job_->result;
     report().batch_size = job_->batch_size;
-    if (!job_->y.empty()) {
-      // Apart from the job, which would keep the weights for as long as the reply waits.
-      const auto y = std::make_shared<std::vector<uint8_t>>(std::move(job_->y));
-      outputs.push_back({"y", 0, *y, {y, y->data()}, false});
-    }
+    std::ranges::move(job_->outputs, std::back_inserter(outputs));
     return State::kDone;
   }
 
@@ -131,7 +127,7 @@ absl::StatusOr<std::unique_ptr<Express>> Express::Create(Device& device, int64_t
 
 Express::~Express() {
   {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     stopping_ = true;
   }
   ready_.notify_one();
@@ -139,73 +135,80 @@ Express::~Express() {
 }
 
 int64_t Express::waiting() const {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   return std::ssize(queue_);
 }
 
-bool Express::Takes(const Matmul& matmul) const {
-  const int64_t x = matmul.signature.inputs.back().bytes();
-  const int64_t y = matmul.signature.outputs[0].bytes();
-  return x > 0 && y > 0 && x + y <= kMostBytes && Fits(matmul, matmul.signature.units);
+bool Express::Takes(const Program& program) const {
+  int64_t streamed = 0;
+  for (const auto* list : {&program.operands().inputs, &program.operands().outputs}) {
+    for (const auto& [part, role, checked] : *list) {
+      const int64_t bytes = part.bytes();
+      // The pipeline has the code for these.
+      if (bytes == 0 || checked || part.ragged) return false;
+      if (role == ops::Role::kStreamed) streamed += bytes;
+    }
+  }
+  return streamed <= kMostBytes && Fits(program, program.operands().units);
 }
 
-bool Express::Fits(const Matmul& matmul, int64_t rows) const {
-  const SlotLayout slot(matmul.signature, rows);
-  return slot.end <= slot_bytes_ &&
-         device_.driver().ScratchBytes(TaskFor(matmul, rows, slot, nullptr)) <=
-             kScratchSlots * slot_bytes_;
+bool Express::Fits(const Program& program, int64_t units) const {
+  return SlotLayout(program.operands(), units).end <= slot_bytes_ &&
+         program.ScratchBytes(device_.driver().sizer(), {0, units}) <= kScratchSlots * slot_bytes_;
 }
 
-std::unique_ptr<Execution> Express::Start(Matmul matmul, Caller caller, Budget& reorder) {
-  return std::make_unique<Ticket>(
-      *this, std::make_shared<Job>(std::move(matmul), std::move(caller)), reorder);
+std::unique_ptr<Execution> Express::Start(Program program, const Signature& signature,
+                                          std::shared_ptr<const Weights> weights, Caller caller,
+                                          Budget& reorder) {
+  const auto job = std::make_shared<Job>(std::move(program), std::move(weights), std::move(caller));
+  return std::make_unique<Ticket>(*this, job, signature, reorder);
 }
 
 void Express::Submit(const std::shared_ptr<Job>& job) {
   job->since = Clock::now();
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   if (busy_ || !queue_.empty()) {
     queue_.push_back(job);
     return;
   }
   busy_ = true;
-  lock.unlock();
+  lock.Release();
   Run({job});
   job->finished = true;
-  lock.lock();
+  lock.Reacquire();
   busy_ = false;
   if (!queue_.empty() || stopping_) ready_.notify_one();
 }
 
 void Express::Serve() {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   while (true) {
-    ready_.wait(lock, [this] { return !busy_ && (!queue_.empty() || stopping_); });
+    while (busy_ || (queue_.empty() && !stopping_)) ready_.wait(lock);
     if (queue_.empty()) return;
     Batch batch = TakeBatch();
     busy_ = true;
-    lock.unlock();
+    lock.Release();
     Run(batch);
     for (const auto& job : batch) {
       job->finished.store(true, std::memory_order_release);
       job->caller.waker->Wake();
     }
     batch.clear();
-    lock.lock();
+    lock.Reacquire();
     busy_ = false;
   }
 }
 
 Express::Batch Express::TakeBatch() {
   Batch batch = {queue_.front()};
-  const Matmul& first = batch[0]->matmul;
+  const Program& first = batch[0]->program;
   queue_.pop_front();
-  int64_t rows = batch[0]->rows();
+  int64_t units = batch[0]->units();
   for (auto job = queue_.begin(); job != queue_.end();) {
-    if (!Alike(first, (*job)->matmul)) {
+    if (!first.JoinsWith((*job)->program)) {
       ++job;
-    } else if (SlotLayout(first.signature, rows + (*job)->rows()).end <= slot_bytes_) {
-      rows += (*job)->rows();
+    } else if (SlotLayout(first.operands(), units + (*job)->units()).end <= slot_bytes_) {
+      units += (*job)->units();
       batch.push_back(*job);
       job = queue_.erase(job);
     } else {
@@ -228,41 +231,44 @@ void Express::Run(Batch batch) {
     Run({batch.begin(), middle});
     Run({middle, batch.end()});
   };
-  const Matmul& first = batch[0]->matmul;
-  int64_t rows = 0;
-  for (const auto& job : batch) rows += job->rows();
-  if (batch.size() > 1 && !Fits(first, rows)) return run_halves();
+  const Program& first = batch[0]->program;
+  int64_t units = 0;
+  for (const auto& job : batch) units += job->units();
+  if (batch.size() > 1 && !Fits(first, units)) return run_halves();
 
-  const SlotLayout slot(first.signature, rows);
+  const SlotLayout slot(first.operands(), units);
   for (size_t part = 0; part < slot.inputs.size(); ++part) {
     uint8_t* next = slot_.get() + slot.inputs[part];
     for (const auto& job : batch) next = CopyCord(job->inputs[part], next);
   }
   format::StoreAligned(slot_.get() + slot.fault, format::Fault());
+  const auto bind = [&](uint8_t* mirror) {
+    return first.Tasks({0, units}, {.operands = slot.Bind(first.operands(), mirror),
+                                    .weights = batch[0]->weights->memory.get(),
+                                    .scratch = scratch_.get()});
+  };
   const absl::StatusOr<Phases> phases = device_.ExecuteExpress(
       {.slot = slot_.get(),
        .upload_end = slot.fault + static_cast<int64_t>(sizeof(format::Fault)),
        .download_begin = slot.fault,
        .download_end = slot.end,
-       .bind = [&](uint8_t* mirror) { return TaskFor(first, rows, slot, mirror); },
-       .scratch = scratch_.get(),
+       .bind = bind,
        .split_phases = false});
 
   const auto fault = format::LoadAligned<format::Fault>(slot_.get() + slot.fault);
   if (phases.ok() && fault.any()) {
     // One caller's bad input must not fail the others.
     if (batch.size() > 1) return run_halves();
-    batch[0]->result = Explain(fault, first.signature.inputs.back(), 0, batch[0]->caller.origin);
+    batch[0]->result = Invalid(Explain(fault, first.operands(), 0, batch[0]->caller.origin));
     return;
   }
-  const uint8_t* y = slot_.get() + slot.y;
+  std::vector<int64_t> next = slot.outputs;
   for (const auto& job : batch) {
     job->result = phases;
     if (!phases.ok()) continue;
     job->result->queue = std::chrono::duration<double>(start - job->since).count();
     job->batch_size = static_cast<int>(batch.size());
-    job->Deliver(y);
-    y += job->matmul.signature.outputs[0].bytes();
+    job->Deliver(slot_.get(), next);
   }
 }
 

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "common/status.h"
-#include "server/engine/fault.h"
+#include "server/runtime/fault.h"
 
 namespace quantd::server {
 namespace {
@@ -15,13 +15,6 @@ std::vector<Part> PartsOf(const std::vector<Plan::Place>& places) {
   parts.reserve(places.size());
   for (const Plan::Place& place : places) parts.push_back(place.part);
   return parts;
-}
-
-// A ragged part is filled up with negative entries.
-std::span<const uint8_t> TrimRagged(std::span<const uint8_t> bytes) {
-  size_t end = 0;
-  while (end < bytes.size() && format::LoadAligned<int64_t>(&bytes[end]) >= 0) end += 8;
-  return bytes.first(end);
 }
 
 }  // namespace
@@ -76,7 +69,7 @@ class Pipeline::Step : public Device::Job {
   };
 
   Work todo;
-  int64_t tile = 0;
+  int64_t piece = 0;
   std::vector<Yield> yields;
 
  private:
@@ -86,8 +79,7 @@ class Pipeline::Step : public Device::Job {
   std::atomic<bool> finished_ = false;
 };
 
-Pipeline::Pipeline(Plan plan, Report report, Caller caller, Resources resources,
-                   std::deque<Stage> stages)
+Pipeline::Pipeline(Plan plan, Report report, Caller caller, Resources resources)
     // Each part may wait for a slot's worth, and a client may lead with one of them by 4 MiB.
     : Execution(
           std::move(report),
@@ -98,7 +90,6 @@ Pipeline::Pipeline(Plan plan, Report report, Caller caller, Resources resources,
       load_(device_.load()),
       lease_(std::move(resources.lease)),
       slot_bytes_(resources.slot_bytes),
-      stages_(std::move(stages)),
       fetched_(shared_->plan.outputs().size()) {
   load_.Resize(this->report().input_bytes + this->report().output_bytes + 1);
 }
@@ -116,7 +107,7 @@ absl::StatusOr<Execution::State> Pipeline::Advance(std::vector<Output>& outputs)
   for (; !in_flight_.empty() && in_flight_.front()->finished(); in_flight_.pop_front()) {
     QUANTD_RETURN_IF_ERROR(Retire(*in_flight_.front(), outputs));
   }
-  while (!stages_.empty()) {
+  while (stage_ != Stage::kDone) {
     QUANTD_ASSIGN_OR_RETURN(const Attempt attempt, StartNext());
     if (attempt == Attempt::kStarted) continue;
     if (attempt == Attempt::kNeedsInput) {
@@ -124,22 +115,22 @@ absl::StatusOr<Execution::State> Pipeline::Advance(std::vector<Output>& outputs)
       return State::kNeedsInput;
     }
     if (attempt == Attempt::kNeedsSlot || !in_flight_.empty()) return State::kWorking;
-    stages_.pop_front();
+    stage_ = static_cast<Stage>(static_cast<int>(stage_) + 1);
     started_ = 0;
   }
   return State::kDone;
 }
 
 absl::StatusOr<Pipeline::Attempt> Pipeline::StartNext() {
-  switch (stages_.front()) {
+  switch (stage_) {
     case Stage::kLoad:
       return StartLoad();
-    case Stage::kStoreTables:
-      return StartStoreTables();
-    case Stage::kPrepack:
-      return StartPrepack();
+    case Stage::kStoreConstants:
+      return StartStoreConstants();
+    case Stage::kSetup:
+      return StartSetup();
     case Stage::kCompute:
-      return StartTile();
+      return StartPiece();
     default:
       return StartFetch();
   }
@@ -158,16 +149,16 @@ absl::StatusOr<Pipeline::Attempt> Pipeline::StartLoad() {
     auto step = NewStep();
     if (step == nullptr) return Attempt::kNeedsSlot;
     // Indices are checked in the slot, where their owner cannot change them afterwards.
-    if (input.shared != nullptr && input.part.name != "g_idx") {
+    if (input.shared != nullptr && !input.checked) {
       inbox().Skip(i, bytes);
       step->todo.slot = input.shared + offset;
     } else {
       inbox().Take(i, bytes, step->todo.slot);
     }
-    QUANTD_RETURN_IF_ERROR(Checked([&] {
-      format::CheckContent(plan().operation(), input.part, offset,
-                           {step->todo.slot, static_cast<size_t>(bytes)});
-    }));
+    if (input.checked) {
+      const std::span loaded(step->todo.slot, bytes);
+      QUANTD_RETURN_IF_ERROR(Checked([&] { plan().program().Check(offset, loaded); }));
+    }
     step->todo.mirror = shared_->BasesFor().Of(input) + offset;
     step->todo.upload_end = bytes;
     return Submit(std::move(step));
@@ -175,33 +166,36 @@ absl::StatusOr<Pipeline::Attempt> Pipeline::StartLoad() {
   return attempt;
 }
 
-Pipeline::Attempt Pipeline::StartStoreTables() {
-  if (plan().tables().empty() || started_ > 0) return Attempt::kNoneLeft;
+Pipeline::Attempt Pipeline::StartStoreConstants() {
+  const std::vector<uint8_t>& constants = plan().program().constants();
+  const std::optional<int64_t> offset = plan().program().constants_offset();
+  if (!offset || constants.empty() || started_ > 0) return Attempt::kNoneLeft;
   auto step = NewStep();
   if (step == nullptr) return Attempt::kNeedsSlot;
-  std::copy(plan().tables().begin(), plan().tables().end(), step->todo.slot);
-  step->todo.mirror = shared_->BasesFor().weights + shared_->weights->layout.tables_offset;
-  step->todo.upload_end = std::ssize(plan().tables());
+  std::ranges::copy(constants, step->todo.slot);
+  step->todo.mirror = shared_->BasesFor().weights + *offset;
+  step->todo.upload_end = std::ssize(constants);
   return Submit(std::move(step));
 }
 
-Pipeline::Attempt Pipeline::StartPrepack() {
-  if (!plan().needs_prepack() || started_ > 0) return Attempt::kNoneLeft;
+Pipeline::Attempt Pipeline::StartSetup() {
+  if (!plan().has_setup() || started_ > 0) return Attempt::kNoneLeft;
   auto step = NewKernelStep();
   if (step == nullptr) return Attempt::kNeedsSlot;
   step->todo.download_end = step->todo.upload_end;
   step->todo.bind = [shared = shared_.get()](uint8_t* mirror) {
-    return shared->plan.PrepackTask(shared->BasesFor(mirror));
+    const Plan& plan = shared->plan;
+    return plan.program().Setup(plan.MemoryOf(0, shared->BasesFor(mirror)));
   };
   return Submit(std::move(step));
 }
 
-Pipeline::Attempt Pipeline::StartTile() {
-  const int64_t tile = started_;
-  if (tile == plan().tiles()) return Attempt::kNoneLeft;
+Pipeline::Attempt Pipeline::StartPiece() {
+  const int64_t piece = started_;
+  if (piece == plan().pieces()) return Attempt::kNoneLeft;
   const auto& inputs = plan().inputs();
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].streams() && inbox().available(i) < plan().ExtentOf(inputs[i], tile).bytes) {
+    if (inputs[i].streams() && inbox().available(i) < plan().ExtentOf(inputs[i], piece).bytes) {
       return Attempt::kNeedsInput;
     }
   }
@@ -209,7 +203,7 @@ Pipeline::Attempt Pipeline::StartTile() {
   if (step == nullptr) return Attempt::kNeedsSlot;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].streams()) continue;
-    const auto [offset, bytes] = plan().ExtentOf(inputs[i], tile);
+    const auto [offset, bytes] = plan().ExtentOf(inputs[i], piece);
     if (inputs[i].shared == nullptr) {
       inbox().Take(i, bytes, step->todo.slot + inputs[i].offset);
     } else {
@@ -219,18 +213,19 @@ Pipeline::Attempt Pipeline::StartTile() {
   }
   for (const Plan::Place& output : plan().outputs()) {
     if (!output.streams()) continue;
-    const Plan::Extent extent = plan().ExtentOf(output, tile);
+    const Plan::Extent extent = plan().ExtentOf(output, piece);
     if (output.shared == nullptr) {
       step->yields.push_back({&output.part, extent, output.offset});
     } else {
       step->todo.downloads.push_back({output.shared + extent.offset, output.offset, extent.bytes});
     }
   }
-  step->tile = tile;
+  step->piece = piece;
   step->todo.download_end = plan().slot_end();
-  step->todo.scratch = plan().Scratch(tile, shared_->BasesFor());
-  step->todo.bind = [shared = shared_.get(), tile](uint8_t* mirror) {
-    return shared->plan.TileTask(tile, shared->BasesFor(mirror));
+  step->todo.bind = [shared = shared_.get(), piece](uint8_t* mirror) {
+    const Plan& plan = shared->plan;
+    return plan.program().Tasks(plan.UnitsOf(piece),
+                                plan.MemoryOf(piece, shared->BasesFor(mirror)));
   };
   return Submit(std::move(step));
 }
@@ -263,7 +258,7 @@ std::shared_ptr<Pipeline::Step> Pipeline::NewStep() {
 std::shared_ptr<Pipeline::Step> Pipeline::NewKernelStep() {
   auto step = NewStep();
   if (step == nullptr) return nullptr;
-  std::copy(plan().tables().begin(), plan().tables().end(), step->todo.slot);
+  std::ranges::copy(plan().slot_constants(), step->todo.slot);
   format::StoreAligned(step->todo.slot + plan().fault_offset(), format::Fault());
   step->todo.download_begin = plan().fault_offset();
   step->todo.upload_end = plan().fault_offset() + static_cast<int64_t>(sizeof(format::Fault));
@@ -284,15 +279,13 @@ absl::Status Pipeline::Retire(Step& step, std::vector<Output>& outputs) {
   if (step.todo.bind) {
     const auto fault = format::LoadAligned<format::Fault>(slot.get() + plan().fault_offset());
     if (fault.any()) {
-      // Kernels check "values" or "x", which is the last input.
-      const Plan::Place& input = plan().inputs().back();
-      return Explain(fault, input.part, plan().ExtentOf(input, step.tile).offset,
-                     shared_->caller.origin);
+      return Invalid(Explain(fault, plan().program().operands(), plan().UnitsOf(step.piece).first,
+                             shared_->caller.origin));
     }
   }
   for (const Step::Yield& yield : step.yields) {
-    std::span<const uint8_t> bytes(slot.get() + yield.slot_offset, yield.extent.bytes);
-    if (yield.part->ragged) bytes = TrimRagged(bytes);
+    const auto bytes =
+        Trimmed(*yield.part, std::span(slot.get() + yield.slot_offset, yield.extent.bytes));
     if (!bytes.empty()) outputs.push_back({yield.part->name, yield.extent.offset, bytes, slot});
   }
   return absl::OkStatus();

@@ -14,9 +14,9 @@
 
 namespace quantd::server {
 
-// Moves one operation through a device: it loads the inputs that do not stream, computes the tiles,
-// and fetches the outputs that do not stream. Steps of one stage overlap; a stage waits for the one
-// before.
+// Moves one operation through a device: it loads the inputs that do not stream, computes the
+// pieces, and fetches the outputs that do not stream. Steps of one stage overlap; a stage waits for
+// the one before.
 class Pipeline : public Execution {
  public:
   struct Resources {
@@ -29,16 +29,13 @@ class Pipeline : public Execution {
     Budget& reorder;
   };
 
-  enum class Stage : uint8_t { kLoad, kStoreTables, kPrepack, kCompute, kFetch };
-
-  Pipeline(Plan plan, Report report, Caller caller, Resources resources,
-           std::deque<Stage> stages = {Stage::kLoad, Stage::kPrepack, Stage::kCompute,
-                                       Stage::kFetch});
+  Pipeline(Plan plan, Report report, Caller caller, Resources resources);
   ~Pipeline() override;
 
   absl::StatusOr<State> Advance(std::vector<Output>& outputs) override;
 
  private:
+  enum class Stage : uint8_t { kLoad, kStoreConstants, kSetup, kCompute, kFetch, kDone };
   // What came of an attempt to start a stage's next step.
   enum class Attempt : uint8_t { kStarted, kNeedsInput, kNeedsSlot, kNoneLeft };
   struct Shared;
@@ -47,9 +44,9 @@ class Pipeline : public Execution {
   const Plan& plan() const;
   absl::StatusOr<Attempt> StartNext();
   absl::StatusOr<Attempt> StartLoad();
-  Attempt StartStoreTables();
-  Attempt StartPrepack();
-  Attempt StartTile();
+  Attempt StartStoreConstants();
+  Attempt StartSetup();
+  Attempt StartPiece();
   Attempt StartFetch();
   std::shared_ptr<Step> NewStep();
   std::shared_ptr<Step> NewKernelStep();
@@ -62,8 +59,7 @@ class Pipeline : public Execution {
   std::unique_ptr<SlotPool::Lease> lease_;
   int64_t slot_bytes_;
 
-  // Those that are left.
-  std::deque<Stage> stages_;
+  Stage stage_ = Stage::kLoad;
   // Steps of this stage that have started.
   int64_t started_ = 0;
   // For each output that does not stream, the bytes that steps have been started for.

@@ -4,50 +4,22 @@
 #include <utility>
 
 #include "server/backend/slot_pool.h"
-#include "server/engine/offsets.h"
+#include "server/runtime/offsets.h"
 
 namespace quantd::server {
-namespace {
 
-using format::kAlignment;
-
-std::vector<Plan::Place> PlacesIn(const WeightsLayout& layout) {
-  std::vector<Plan::Place> places;
-  places.reserve(layout.items.size());
-  for (const WeightsLayout::Item& item : layout.items) {
-    places.push_back({item.part, item.part.bytes(), Plan::Home::kWeights, item.offset});
-  }
-  return places;
+uint8_t* Plan::Bases::Of(const Place& place) const {
+  if (place.home == Home::kSlot) return format::At(mirror, place.offset);
+  return format::At(place.home == Home::kHeld ? held : weights, place.offset);
 }
 
-std::vector<void*> Pointers(const std::vector<Plan::Place>& places, const Plan::Bases& bases) {
-  std::vector<void*> pointers;
-  pointers.reserve(places.size());
-  for (const Plan::Place& place : places) pointers.push_back(bases.Of(place));
-  return pointers;
-}
-
-}  // namespace
-
-uint8_t* Plan::Bases::Of(Home home, int64_t offset) const {
-  if (home == Home::kSlot) return format::At(mirror, offset);
-  return format::At(home == Home::kHeld ? held : weights, offset);
-}
-
-Plan::Plan(Operation operation, int64_t units)
-    : operation_(std::move(operation)),
-      tables_(format::Tables(Subject(operation_).scheme)),
-      units_(units) {
-  Append(slot_end_, std::ssize(tables_));
-}
-
-Plan::Plan(Operation operation, const Signature& signature, const Setting& setting,
-           const WeightsLayout* resident)
-    : Plan(std::move(operation), signature.units) {
-  ChooseTiles(signature, setting.slot_bytes);
-  inputs_ = PlaceParts(signature.inputs, setting.shared);
+Plan::Plan(Program program, int64_t slot_bytes, const ops::Sizer& sizer, const SharedParts& shared)
+    : program_(std::move(program)) {
+  Append(slot_end_, std::ssize(slot_constants()));
+  ChoosePieces(slot_bytes);
+  inputs_ = PlaceAll(program_.operands().inputs, shared);
   fault_offset_ = Append(slot_end_, sizeof(format::Fault));
-  outputs_ = PlaceParts(signature.outputs, setting.shared);
+  outputs_ = PlaceAll(program_.operands().outputs, shared);
   int64_t mirror_end = slot_end_;
   for (auto* places : {&inputs_, &outputs_}) {
     for (Place& place : *places) {
@@ -55,118 +27,91 @@ Plan::Plan(Operation operation, const Signature& signature, const Setting& setti
       place.offset = Append(mirror_end, ExtentOf(place, 0).bytes);
     }
   }
-  if (resident != nullptr) {
-    operands_ = PlacesIn(*resident);
-    if (resident->info.bias && inputs_[0].part.name == "bias") operands_.pop_back();
-    packed_ = {{}, 0, Home::kWeights, resident->packed_offset};
+  // The caller's memory under that name is the input's. What is read back is the server's to use.
+  for (Place& output : outputs_) {
+    if (output.home == Home::kWeights) output.shared = nullptr;
   }
-  operands_.insert(operands_.end(), inputs_.begin(), inputs_.end());
-  results_ = outputs_;
-  if (tiles_ == 0) return;
-  const format::Task first = TileTask(0, {});
-  if (const auto* matmul = std::get_if<format::MatmulTask>(&first); matmul && resident == nullptr) {
-    const int64_t bytes = setting.driver.PackedBytes(*matmul);
-    packed_ = {{}, bytes, Home::kHeld, Append(held_bytes_, bytes)};
-  }
-  ReserveScratch(setting.driver);
+  if (pieces_ == 0) return;
+  workspace_.bytes = program_.WorkspaceBytes(sizer);
+  workspace_.offset = Append(held_bytes_, workspace_.bytes);
+  // A shorter piece can need more, by splitting K further.
+  scratch_.bytes = std::max(program_.ScratchBytes(sizer, UnitsOf(0)),
+                            program_.ScratchBytes(sizer, UnitsOf(pieces_ - 1)));
+  scratch_.offset =
+      Append(held_bytes_, scratch_.bytes * std::min<int64_t>(pieces_, SlotPool::kDepth));
 }
 
-Plan::Plan(const PutWeightsOp& put, const Signature& signature, const Setting& setting,
-           const WeightsLayout& layout)
-    : Plan(QuantizeFor(put.weights), 0) {
-  whole_ = true;
-  fault_offset_ = Append(slot_end_, sizeof(format::Fault));
-  outputs_ = PlacesIn(layout);
-  results_.assign(outputs_.begin(), outputs_.end() - (put.weights.bias ? 1 : 0));
-  packed_ = {{}, layout.packed_bytes, Home::kWeights, layout.packed_offset};
-  for (const Part& part : signature.inputs) {
-    const auto stored = std::find_if(outputs_.begin(), outputs_.end(), [&](const Place& place) {
-      return place.part.name == part.name;
-    });
-    inputs_.push_back(stored != outputs_.end() ? *stored : PlaceParts({part}, setting.shared)[0]);
-    inputs_.back().shared = setting.shared.Find(part.name);
-  }
-  if (!put.quantize) return;
-  operands_ = {inputs_.back()};
-  units_ = tile_units_ = format::Describe(operation_).units;
-  tiles_ = 1;
-  ReserveScratch(setting.driver);
+std::span<const uint8_t> Plan::slot_constants() const {
+  if (program_.constants_offset()) return {};
+  return program_.constants();
 }
 
-void Plan::ChooseTiles(const Signature& signature, int64_t slot_bytes) {
-  int64_t room = slot_bytes - slot_end_ - kAlignment;
+void Plan::ChoosePieces(int64_t slot_bytes) {
+  const ops::Operands& operands = program_.operands();
+  int64_t room = slot_bytes - slot_end_ - format::kAlignment;
   int64_t unit_bytes = 0;
-  for (const auto* parts : {&signature.inputs, &signature.outputs}) {
-    for (const Part& part : *parts) {
-      unit_bytes += part.unit_bytes;
-      room -= kAlignment;
+  for (const auto* list : {&operands.inputs, &operands.outputs}) {
+    for (const ops::Operand& operand : *list) {
+      unit_bytes += operand.role == ops::Role::kStreamed ? operand.part.unit_bytes : 0;
+      room -= format::kAlignment;
     }
   }
-  whole_ = signature.whole || unit_bytes > room || unit_bytes == 0;
+  whole_ = operands.whole || unit_bytes > room || unit_bytes == 0;
   if (whole_) {
-    tile_units_ = units_;
-    tiles_ = 1;
-  } else if (units_ > 0) {
-    // Tiles of equal size, in round numbers of units where there are many: a matmul's kernels work
+    piece_units_ = operands.units;
+    pieces_ = program_.computes() ? 1 : 0;
+  } else if (operands.units > 0) {
+    // Pieces of equal size, in round numbers of units where there are many: a matmul's kernels work
     // on multiples of 64 rows.
     const int64_t most = room / unit_bytes;
     const int64_t step = most >= 64 ? 64 : 1;
-    const int64_t even = format::CeilDiv(units_, format::CeilDiv(units_, most / step * step));
-    tile_units_ = std::min(format::RoundUp(even, step), units_);
-    tiles_ = format::CeilDiv(units_, tile_units_);
+    const int64_t even =
+        format::CeilDiv(operands.units, format::CeilDiv(operands.units, most / step * step));
+    piece_units_ = std::min(format::RoundUp(even, step), operands.units);
+    pieces_ = format::CeilDiv(operands.units, piece_units_);
   }
 }
 
-std::vector<Plan::Place> Plan::PlaceParts(const std::vector<Part>& parts,
-                                          const SharedParts& shared) {
+std::vector<Plan::Place> Plan::PlaceAll(const std::vector<ops::Operand>& operands,
+                                        const SharedParts& shared) {
   std::vector<Place> places;
-  for (const Part& part : parts) {
-    const Home home = whole_ || part.unit_bytes == 0 ? Home::kHeld : Home::kSlot;
-    Place& place = places.emplace_back(Place{part, part.bytes(), home, 0, shared.Find(part.name)});
-    if (place.streams() && place.shared != nullptr) continue;
-    place.offset = Append(place.streams() ? slot_end_ : held_bytes_, ExtentOf(place, 0).bytes);
+  for (const ops::Operand& operand : operands) {
+    Place& place = places.emplace_back(Place{operand.part, operand.part.bytes(), operand.checked});
+    place.shared = shared.Find(operand.part.name);
+    if (operand.role == ops::Role::kResident) {
+      place.home = Home::kWeights;
+      place.offset = program_.OffsetOf(operand);
+    } else if (operand.role == ops::Role::kWhole || whole_) {
+      place.home = Home::kHeld;
+      place.offset = Append(held_bytes_, place.bytes);
+    } else if (place.shared == nullptr) {
+      place.offset = Append(slot_end_, ExtentOf(place, 0).bytes);
+    }
   }
   return places;
 }
 
-void Plan::ReserveScratch(const Driver& driver) {
-  // A shorter tile can need more, by splitting K further.
-  scratch_.bytes =
-      std::max(driver.ScratchBytes(TileTask(0, {})), driver.ScratchBytes(TileTask(tiles_ - 1, {})));
-  scratch_.offset =
-      Append(held_bytes_, scratch_.bytes * std::min<int64_t>(tiles_, SlotPool::kDepth));
+ops::Piece Plan::UnitsOf(int64_t piece) const {
+  const int64_t first = piece * piece_units_;
+  return {first, std::min(piece_units_, program_.operands().units - first)};
 }
 
-Plan::Extent Plan::ExtentOf(const Place& place, int64_t tile) const {
+Plan::Extent Plan::ExtentOf(const Place& place, int64_t piece) const {
   if (!place.streams()) return {0, place.bytes};
-  const int64_t tile_bytes = tile_units_ * place.part.unit_bytes;
-  return {tile * tile_bytes, std::min(tile_bytes, place.bytes - tile * tile_bytes)};
+  const int64_t piece_bytes = piece_units_ * place.part.unit_bytes;
+  return {piece * piece_bytes, std::min(piece_bytes, place.bytes - piece * piece_bytes)};
 }
 
-format::Task Plan::TileTask(int64_t tile, const Bases& bases) const {
-  const int64_t first = tile * tile_units_;
-  format::Task task = format::Bind(operation_, first, std::min(tile_units_, units_ - first),
-                                   Pointers(operands_, bases), Pointers(results_, bases),
-                                   bases.mirror != nullptr ? bases.mirror : tables_.data());
-  if (auto* matmul = std::get_if<format::MatmulTask>(&task)) matmul->packed = bases.Of(packed_);
-  return task;
-}
-
-format::Task Plan::PrepackTask(const Bases& bases) const {
-  if (std::holds_alternative<MatmulOp>(operation_)) {
-    return format::PrepackTask{std::get<format::MatmulTask>(TileTask(0, bases)).weights,
-                               bases.Of(packed_)};
+Memory Plan::MemoryOf(int64_t piece, const Bases& bases) const {
+  Memory memory{.weights = bases.weights,
+                .constants = bases.mirror,
+                .workspace = format::At(bases.held, workspace_.offset),
+                .scratch = format::At(bases.held,
+                                      scratch_.offset + piece % SlotPool::kDepth * scratch_.bytes)};
+  for (const auto* places : {&inputs_, &outputs_}) {
+    for (const Place& place : *places) memory.operands.Set(place.part.name, bases.Of(place));
   }
-  std::vector<void*> parts = Pointers(results_, bases);
-  // The place of x, which a prepack does not read.
-  parts.push_back(nullptr);
-  const format::Task matmul =
-      format::Bind(OneRowMatmul({Subject(operation_)}), 0, 1, parts, parts, bases.mirror);
-  return format::PrepackTask{std::get<format::MatmulTask>(matmul).weights, bases.Of(packed_)};
-}
-
-uint8_t* Plan::Scratch(int64_t tile, const Bases& bases) const {
-  return bases.Of(Home::kHeld, scratch_.offset + tile % SlotPool::kDepth * scratch_.bytes);
+  return memory;
 }
 
 }  // namespace quantd::server

@@ -1,25 +1,22 @@
-// Decides where an operation's parts lie, and how many units go to the device at a time.
+// Decides where a program's operands lie, and how many units go to the device at a time.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
-#include "quantd/format/operation.h"
-#include "quantd/format/task.h"
-#include "server/backend/driver.h"
 #include "server/engine/regions.h"
-#include "server/engine/weights.h"
+#include "server/runtime/program.h"
 
 namespace quantd::server {
 
-// A part either *streams*, a tile at a time through a slot, or is *held* whole in the operation's
-// device memory, or belongs to resident weights. Parts that every tile needs are held. So are all
-// the parts if the format needs the whole tensor, or if one unit does not fit in a slot; there is
-// then a single tile.
+// A streamed operand goes through a slot, a piece at a time. A whole one is *held* in the
+// operation's device memory, and a resident one lies among its weights. The streamed ones are held
+// too if the program needs all its units at once, or if one unit does not fit in a slot; there is
+// then a single piece.
 //
-// A slot holds, in order: the scheme's tables, the streamed inputs, a format::Fault, and the
+// A slot holds, in order: the program's constants, the streamed inputs, a format::Fault, and the
 // streamed outputs. One copy takes the first three to the device and one brings the last two back.
-// Streamed parts in shared memory come after those, and have copies of their own.
+// Streamed operands in shared memory come after those, and have copies of their own.
 class Plan {
  public:
   enum class Home : uint8_t { kSlot, kHeld, kWeights };
@@ -27,6 +24,7 @@ class Plan {
   struct Place {
     Part part;
     int64_t bytes = 0;
+    bool checked = false;
     Home home = Home::kSlot;
     int64_t offset = 0;
     // The whole part in shared memory, or null.
@@ -41,8 +39,7 @@ class Plan {
     uint8_t* held = nullptr;
     uint8_t* weights = nullptr;
 
-    uint8_t* Of(Home home, int64_t offset) const;
-    uint8_t* Of(const Place& place) const { return Of(place.home, place.offset); }
+    uint8_t* Of(const Place& place) const;
   };
 
   struct Extent {
@@ -50,60 +47,40 @@ class Plan {
     int64_t bytes = 0;
   };
 
-  struct Setting {
-    int64_t slot_bytes;
-    const Driver& driver;
-    const SharedParts& shared;
-  };
+  Plan(Program program, int64_t slot_bytes, const ops::Sizer& sizer, const SharedParts& shared);
 
-  // `signature` has the parts that cross the wire. A matmul's other inputs are in `resident`.
-  Plan(Operation operation, const Signature& signature, const Setting& setting,
-       const WeightsLayout* resident = nullptr);
-  // Fills the weights' memory. Its outputs are all that the weights store, read back.
-  Plan(const PutWeightsOp& put, const Signature& signature, const Setting& setting,
-       const WeightsLayout& layout);
-
-  const Operation& operation() const { return operation_; }
+  const Program& program() const { return program_; }
   const std::vector<Place>& inputs() const { return inputs_; }
   const std::vector<Place>& outputs() const { return outputs_; }
-  const std::vector<uint8_t>& tables() const { return tables_; }
-  int64_t tiles() const { return tiles_; }
+  // What each slot starts with.
+  std::span<const uint8_t> slot_constants() const;
+  int64_t pieces() const { return pieces_; }
   int64_t held_bytes() const { return held_bytes_; }
-  bool needs_prepack() const { return packed_.bytes > 0; }
+  bool has_setup() const { return workspace_.bytes > 0; }
   int64_t fault_offset() const { return fault_offset_; }
   int64_t slot_end() const { return slot_end_; }
 
-  // The bytes of a part that belong to a tile; all of them unless it streams.
-  Extent ExtentOf(const Place& place, int64_t tile) const;
-
-  format::Task TileTask(int64_t tile, const Bases& bases) const;
-  format::Task PrepackTask(const Bases& bases) const;
-  // No two of SlotPool::kDepth consecutive tiles share scratch.
-  uint8_t* Scratch(int64_t tile, const Bases& bases) const;
+  ops::Piece UnitsOf(int64_t piece) const;
+  // The bytes of a part that belong to a piece; all of them unless it streams.
+  Extent ExtentOf(const Place& place, int64_t piece) const;
+  // No two of SlotPool::kDepth consecutive pieces share scratch.
+  Memory MemoryOf(int64_t piece, const Bases& bases) const;
 
  private:
-  Plan(Operation operation, int64_t units);
-  void ChooseTiles(const Signature& signature, int64_t slot_bytes);
-  std::vector<Place> PlaceParts(const std::vector<Part>& parts, const SharedParts& shared);
-  void ReserveScratch(const Driver& driver);
+  void ChoosePieces(int64_t slot_bytes);
+  std::vector<Place> PlaceAll(const std::vector<ops::Operand>& operands, const SharedParts& shared);
 
-  Operation operation_;
-  std::vector<uint8_t> tables_;
+  Program program_;
   std::vector<Place> inputs_;
   std::vector<Place> outputs_;
-  // What a tile's task reads and writes, in the order of the operation's own signature.
-  std::vector<Place> operands_;
-  std::vector<Place> results_;
-  int64_t units_;
   bool whole_ = false;
-  int64_t tile_units_ = 0;
-  int64_t tiles_ = 0;
+  int64_t piece_units_ = 0;
+  int64_t pieces_ = 0;
   int64_t fault_offset_ = 0;
   int64_t slot_end_ = 0;
   int64_t held_bytes_ = 0;
-  // Its size is 0 unless this plan has to write it.
-  Place packed_;
-  // Of one tile.
+  // Both are held. The scratch is that of one piece.
+  Extent workspace_;
   Extent scratch_;
 };
 

@@ -72,16 +72,16 @@ absl::StatusOr<std::string> Regions::Register(int descriptor) {
     return absl::InternalError("the system has no randomness for a handle");
   }
   std::string handle = absl::BytesToHexString({secret.data(), secret.size()});
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   regions_[handle] = std::move(region);
   return handle;
 }
 
 void Regions::Release(const std::string& handle) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   const auto released = regions_.extract(handle);
   // Unpinning is slow.
-  lock.unlock();
+  lock.Release();
 }
 
 absl::StatusOr<SharedParts> Regions::Resolve(const std::vector<SharedPart>& shared,
@@ -92,7 +92,7 @@ absl::StatusOr<SharedParts> Regions::Resolve(const std::vector<SharedPart>& shar
     const Part* part = PartNamed(signature, entry.part);
     if (part == nullptr) return Invalid(what, " is not one of this operation's");
     if (part->ragged) return Invalid(what, " has no fixed size, so it cannot be shared");
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     const auto found = regions_.find(entry.region);
     if (found == regions_.end()) return absl::NotFoundError(what + " is in an unknown region");
     const Region& region = *found->second;

@@ -6,10 +6,10 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "common/mutex.h"
 #include "common/request.h"
 #include "server/backend/budget.h"
 #include "server/backend/driver.h"
@@ -48,8 +48,8 @@ class Regions {
 
   Driver& driver_;
   Budget budget_;
-  mutable std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<Region>> regions_;
+  mutable Mutex mutex_;
+  std::map<std::string, std::shared_ptr<Region>> regions_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace quantd::server

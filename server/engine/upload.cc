@@ -2,56 +2,22 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "common/status.h"
+#include "server/runtime/handle.h"
 
 namespace quantd::server {
-namespace {
-
-// Every parameter in full, which a SPEC is not: it leaves codebooks out.
-struct FieldPrinter {
-  std::string& text;
-
-  template <class T>
-  void operator()(std::string_view name, const T& value) const {
-    if constexpr (std::is_same_v<T, std::vector<float>>) {
-      for (const float entry : value) (*this)(name, entry);
-    } else if constexpr (std::is_same_v<T, float>) {
-      (*this)(name, std::bit_cast<uint32_t>(value));
-    } else if constexpr (std::is_scalar_v<T>) {
-      absl::StrAppend(&text, " ", std::string(name), "=", static_cast<int64_t>(value));
-    } else if (value.has_value()) {
-      (*this)(name, *value);
-    }
-  }
-};
-
-std::string Description(const WeightsInfo& info) {
-  const TensorInfo& tensor = info.quantized.tensor;
-  std::string text(Name(info.quantized.scheme));
-  const FieldPrinter print{text};
-  std::visit([&](auto scheme) { scheme.Fields(print); }, info.quantized.scheme);
-  print("dtype", tensor.dtype);
-  print("transpose", info.transpose);
-  print("bias", info.bias);
-  return absl::StrCat(text, " ", ToString(tensor.shape), "\n");
-}
-
-}  // namespace
 
 Upload::Upload(Plan plan, Report report, Caller caller,
                const std::shared_ptr<const Weights>& weights, Resources resources,
                WeightStore& store, std::shared_ptr<const Weights>& published)
-    : Pipeline(
-          std::move(plan), std::move(report), std::move(caller), std::move(resources),
-          {Stage::kLoad, Stage::kCompute, Stage::kStoreTables, Stage::kPrepack, Stage::kFetch}),
+    : Pipeline(std::move(plan), std::move(report), std::move(caller), std::move(resources)),
       weights_(weights),
       store_(store),
       published_(published),
       hash_ok_(hash_ != nullptr && EVP_DigestInit_ex(hash_.get(), EVP_sha256(), nullptr) == 1) {
-  const std::string description = Description(weights_->layout.info);
-  Hash({reinterpret_cast<const uint8_t*>(description.data()), description.size()});
+  const std::string preamble = HandlePreamble(weights_->layout.info);
+  Hash({reinterpret_cast<const uint8_t*>(preamble.data()), preamble.size()});
 }
 
 void Upload::Hash(std::span<const uint8_t> bytes) {

@@ -1,22 +1,8 @@
 #include "server/engine/weights.h"
 
 #include "common/status.h"
-#include "server/engine/offsets.h"
 
 namespace quantd::server {
-
-WeightsLayout::WeightsLayout(WeightsInfo weights, const std::vector<Part>& stored,
-                             const Driver& driver)
-    : info(std::move(weights)), tables(format::Tables(info.quantized.scheme)) {
-  for (const Part& part : stored) items.push_back({part, Append(bytes, part.bytes())});
-  tables_offset = Append(bytes, std::ssize(tables));
-  const std::vector<void*> nowhere(stored.size() + 1);
-  packed_bytes = driver.PackedBytes(std::get<format::MatmulTask>(
-      format::Bind(OneRowMatmul(info), 0, 1, nowhere, nowhere, tables.data())));
-  packed_offset = Append(bytes, packed_bytes);
-  // Even empty weights count for something, so that the budget bounds their number.
-  bytes = std::max<int64_t>(bytes, 4096);
-}
 
 WeightStore::WeightStore(const std::vector<std::unique_ptr<Device>>& devices, int64_t limit)
     : devices_(devices) {
@@ -27,7 +13,7 @@ WeightStore::WeightStore(const std::vector<std::unique_ptr<Device>>& devices, in
 }
 
 WeightStore::Stats WeightStore::stats() const {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   Stats stats = stats_;
   stats.resident = std::ssize(order_);
   return stats;
@@ -68,7 +54,7 @@ absl::StatusOr<std::shared_ptr<uint8_t>> WeightStore::Allocate(size_t device, in
 bool WeightStore::Evict(size_t device, int64_t bytes) {
   // Declared first, so that the memory is freed outside the lock.
   std::list<Entry> evicted;
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   std::vector<std::list<Entry>::iterator> idle;
   for (auto entry = order_.begin(); entry != order_.end() && bytes > 0; ++entry) {
     // A new reference to idle weights can only be made under the lock.
@@ -99,14 +85,14 @@ std::shared_ptr<const Weights> WeightStore::Touch(const std::string& handle) {
 
 std::shared_ptr<const Weights> WeightStore::Publish(const std::string& handle,
                                                     std::shared_ptr<const Weights> weights) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (auto earlier = Touch(handle)) return earlier;
   index_[handle] = order_.insert(order_.end(), {handle, weights});
   return weights;
 }
 
 std::shared_ptr<const Weights> WeightStore::Find(const std::string& handle) {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   auto weights = Touch(handle);
   ++(weights != nullptr ? stats_.hits : stats_.misses);
   return weights;
@@ -114,7 +100,7 @@ std::shared_ptr<const Weights> WeightStore::Find(const std::string& handle) {
 
 bool WeightStore::Drop(const std::string& handle) {
   std::list<Entry> dropped;
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   const auto found = index_.extract(handle);
   if (found) dropped.splice(dropped.end(), order_, found.mapped());
   return !found.empty();

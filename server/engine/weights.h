@@ -8,33 +8,14 @@
 #include <list>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
-#include "common/request.h"
+#include "common/mutex.h"
 #include "server/backend/device.h"
+#include "server/runtime/weights_layout.h"
 
 namespace quantd::server {
-
-// Where each piece lies in the weights' one allocation.
-struct WeightsLayout {
-  struct Item {
-    Part part;
-    int64_t offset = 0;
-  };
-
-  // `stored` must be StoredParts(weights).
-  WeightsLayout(WeightsInfo weights, const std::vector<Part>& stored, const Driver& driver);
-
-  WeightsInfo info;
-  std::vector<Item> items;
-  std::vector<uint8_t> tables;
-  int64_t tables_offset = 0;
-  int64_t packed_offset = 0;
-  int64_t packed_bytes = 0;
-  int64_t bytes = 0;
-};
 
 // Whoever holds a pointer to these keeps their memory, whatever becomes of their handle.
 struct Weights {
@@ -82,18 +63,19 @@ class WeightStore {
     std::shared_ptr<const Weights> weights;
   };
 
-  std::shared_ptr<const Weights> Touch(const std::string& handle);
+  std::shared_ptr<const Weights> Touch(const std::string& handle)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Frees at least `bytes`, or else nothing.
   bool Evict(size_t device, int64_t bytes);
 
   const std::vector<std::unique_ptr<Device>>& devices_;
   std::deque<Budget> budgets_;
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   // The least recently used first.
-  std::list<Entry> order_;
-  std::map<std::string, std::list<Entry>::iterator> index_;
-  Stats stats_;
+  std::list<Entry> order_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::list<Entry>::iterator> index_ ABSL_GUARDED_BY(mutex_);
+  Stats stats_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace quantd::server

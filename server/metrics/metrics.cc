@@ -47,13 +47,6 @@ class Metrics::Families {
     AddGauge("build_info", "Always 1; the version is a label.")
         .Add({{"version", QUANTD_VERSION}})
         .Set(1);
-    // A rate cannot see the step from no series to one, so alerts need these from the start.
-    for (const char* rpc : {"Quantize", "Dequantize", "QuantizedMatmul", "PutWeights"}) {
-      open_calls.Add({{"rpc", rpc}});
-      for (const char* status : {"OK", "INTERNAL", "RESOURCE_EXHAUSTED", "UNAUTHENTICATED"}) {
-        calls.Add({{"rpc", rpc}, {"status", status}});
-      }
-    }
   }
 
   std::vector<prometheus::MetricFamily> Collect() const {
@@ -97,7 +90,7 @@ class Metrics::Families {
   Family<Histogram>& latency = Add(prometheus::BuildHistogram(), "operation_seconds",
                                    "Time from an operation's header to its summary.");
   Family<Histogram>& phases = Add(prometheus::BuildHistogram(), "phase_seconds",
-                                  "An operation's time in one phase, summed over its tiles.");
+                                  "An operation's time in one phase, summed over its pieces.");
   Histogram& batch_size =
       Add(prometheus::BuildHistogram(), "matmul_batch_size",
           "For each matmul, how many were computed as one with it.")
@@ -105,6 +98,7 @@ class Metrics::Families {
 
  private:
   const Engine& engine_;
+  // One scrape at a time, since a counter is raised by reading it and then adding.
   mutable std::mutex scrape_;
   Gauge& pool_bytes_ = AddGauge("pool_bytes", "Size of the host memory pool.").Add({});
   Gauge& pool_used_ = AddGauge("pool_used_bytes", "Pool memory that holds work.").Add({});
@@ -137,6 +131,13 @@ Metrics::~Metrics() = default;
 
 std::string Metrics::Text() const {
   return prometheus::TextSerializer().Serialize(families_->Collect());
+}
+
+void Metrics::Expect(const std::string& rpc) {
+  families_->open_calls.Add({{"rpc", rpc}});
+  for (const char* status : {"OK", "INTERNAL", "RESOURCE_EXHAUSTED", "UNAUTHENTICATED"}) {
+    families_->calls.Add({{"rpc", rpc}, {"status", status}});
+  }
 }
 
 void Metrics::CallStarted(const std::string& rpc) {

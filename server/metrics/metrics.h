@@ -23,6 +23,9 @@ class Metrics {
   // In Prometheus' text format.
   std::string Text() const;
 
+  // Starts an RPC's series at 0. A rate cannot see the step from no series to one, so alerts need
+  // these from the start.
+  void Expect(const std::string& rpc);
   void CallStarted(const std::string& rpc);
   void CallEnded(const std::string& rpc, absl::StatusCode code);
 

@@ -13,7 +13,7 @@ constexpr int64_t kLeastProgress = 64 << 10;
 // The stall timeout is divided by this while others wait for the pool.
 constexpr int kCrowdedDivisor = 6;
 // In stall timeouts: how long a failed call's input is dropped while it keeps coming.
-constexpr int kLongestFarewell = 20;
+constexpr int kMaxDiscardTimeouts = 20;
 
 }  // namespace
 
@@ -43,7 +43,7 @@ absl::Status Call::Loop() {
     }
     // After the write, which is what the client waits for.
     if (const auto finished = session.TakeFinished()) {
-      recorder.Record(wire::NameOf(finished->rpc), finished->report);
+      recorder.Record(std::string(finished->rpc), finished->report);
       ++operations_;
       NoteProgress(false);
     }
@@ -60,7 +60,7 @@ absl::Status Call::Loop() {
     }
     // A caller of matmuls usually follows one with the next.
     const bool eager =
-        rpc_ == wire::Rpc::kQuantizedMatmul && session.idle() && Waited() < absl::Microseconds(100);
+        rpc_ == MatmulOp::kRpc && session.idle() && Waited() < absl::Microseconds(100);
     stream_.Wait(std::min(session.deadline(), Clock::now() + kTick), eager);
   }
   return absl::CancelledError("the call was cancelled");
@@ -85,7 +85,7 @@ absl::Status Call::CheckIdle() const {
 
 absl::Status Call::CheckStall() const {
   // The first test spares the pool's lock.
-  if (Waited() < host_.options.stall_timeout / kCrowdedDivisor || Waited() < Patience()) {
+  if (Waited() < host_.options.stall_timeout / kCrowdedDivisor || Waited() < StallTimeout()) {
     return absl::OkStatus();
   }
   return absl::DeadlineExceededError(absl::StrCat(
@@ -94,7 +94,7 @@ absl::Status Call::CheckStall() const {
       stream_.writing() ? "; a client must read while it writes" : ""));
 }
 
-absl::Duration Call::Patience() const {
+absl::Duration Call::StallTimeout() const {
   return host_.options.stall_timeout /
          (host_.engine.pool().stats().waiting > 0 ? kCrowdedDivisor : 1);
 }
@@ -107,8 +107,8 @@ absl::StatusCode Call::Finish(const absl::Status& status) {
     stream_.TakeMessage();
     stream_.RequestRead();
     NoteProgress(true);
-    if (std::max(Waited(), absl::FromChrono(Clock::now() - start) / kLongestFarewell) >=
-        Patience()) {
+    if (std::max(Waited(), absl::FromChrono(Clock::now() - start) / kMaxDiscardTimeouts) >=
+        StallTimeout()) {
       stream_.context()->TryCancel();
       stream_.Finish(status);
       return status.ok() ? absl::StatusCode::kDeadlineExceeded : status.code();

@@ -39,7 +39,7 @@ class Call {
   void NoteProgress(bool awaited);
   absl::Status CheckIdle() const;
   absl::Status CheckStall() const;
-  absl::Duration Patience() const;
+  absl::Duration StallTimeout() const;
   absl::Duration Waited() const { return absl::FromChrono(Clock::now() - since_); }
 
   const Host& host_;

@@ -41,6 +41,7 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsFor(
 
 absl::StatusOr<std::unique_ptr<Tokens>> Tokens::Load(const SecurityOptions& options) {
   std::unique_ptr<Tokens> tokens(new Tokens(options));
+  const Lock lock(tokens->mutex_);
   if (!options.token_file.empty()) QUANTD_RETURN_IF_ERROR(tokens->Read());
   return tokens;
 }
@@ -58,7 +59,7 @@ absl::Status Tokens::Check(absl::string_view token) {
   if (token.empty()) return absl::UnauthenticatedError("this server needs a bearer token");
   // Hashes all have one length, so the comparison's time tells nothing of a token or of its length.
   const Digest digest = Hash(token);
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   if (absl::FromChrono(Clock::now() - read_at_) >= options_.reload_interval) {
     const absl::Status read = Read();
     if (!read.ok()) Log(Level::kWarning, Annotate(read, "the earlier tokens stay").message());

@@ -6,9 +6,9 @@
 
 #include <array>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "common/mutex.h"
 #include "server/rpc/options.h"
 
 namespace quantd::server {
@@ -30,12 +30,12 @@ class Tokens {
 
   explicit Tokens(SecurityOptions options) : options_(std::move(options)) {}
   // A failure leaves the earlier tokens in force.
-  absl::Status Read();
+  absl::Status Read() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const SecurityOptions options_;
-  std::mutex mutex_;
-  std::vector<Digest> digests_;
-  Clock::time_point read_at_;
+  Mutex mutex_;
+  std::vector<Digest> digests_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point read_at_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace quantd::server

@@ -8,11 +8,12 @@
 #include <grpcpp/server_builder.h>
 #include <sys/stat.h>
 
-#include <array>
 #include <future>
+#include <list>
 #include <thread>
 
 #include "common/files.h"
+#include "common/mutex.h"
 #include "common/status.h"
 #include "proto/chunk_codec.h"
 #include "proto/transport.h"
@@ -27,10 +28,8 @@ namespace quantd::server {
 namespace {
 
 // A streaming RPC, with the call that gRPC will fill next.
-struct Port {
-  wire::Rpc rpc;
-  void (Service::*request)(grpc::ServerContext*, Stream::Raw*, grpc::CompletionQueue*,
-                           grpc::ServerCompletionQueue*, void*);
+struct Listener {
+  wire::StreamingRpc rpc;
   std::unique_ptr<Stream> next = nullptr;
 };
 
@@ -66,21 +65,21 @@ class GrpcServer : public Server {
     GoUnready();
     if (acceptor_.joinable()) absl::SleepFor(options_.shutdown_delay);
     {
-      const std::scoped_lock lock(mutex_);
+      const Lock lock(mutex_);
       draining_ = true;
     }
     auto stopped = std::async(std::launch::async, [this] {
       server_->Shutdown(absl::ToChronoTime(absl::Now() + options_.drain_timeout));
     });
-    // Health watches never end by themselves, and an idle client does not answer the farewell.
-    desk_->WaitUntilEmpty();
+    // Health watches never end by themselves, and an idle client does not answer the GOAWAY.
+    admission_->WaitUntilEmpty();
     if (stopped.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
       grpc_server_cancel_all_calls(server_->c_server());
     }
     stopped.get();
     arrivals_->Shutdown();
     acceptor_.joinable() ? acceptor_.join() : Accept();
-    desk_->WaitUntilEmpty();
+    admission_->WaitUntilEmpty();
   }
 
   absl::Status Start(Backend backend) {
@@ -89,8 +88,9 @@ class GrpcServer : public Server {
                             Engine::Create(std::move(backend), options_.engine,
                                            [this](const absl::Status& why) { OnLoss(why); }));
     metrics_ = std::make_unique<Metrics>(*engine_);
-    desk_ = std::make_unique<FrontDesk>(*tokens_, *metrics_, options_.max_calls);
-    service_ = std::make_unique<Service>(*engine_, options_, *desk_);
+    for (const auto& rpc : wire::StreamingRpcs()) metrics_->Expect(std::string(rpc.name));
+    admission_ = std::make_unique<Admission>(*tokens_, *metrics_, options_.max_calls);
+    service_ = std::make_unique<Service>(*engine_, options_, *admission_);
     if (!options_.metrics_listen.empty()) {
       QUANTD_ASSIGN_OR_RETURN(
           http_, HttpEndpoint::Listen(options_.metrics_listen,
@@ -102,7 +102,7 @@ class GrpcServer : public Server {
     QUANTD_RETURN_IF_ERROR(ListenLocally());
     server_->GetHealthCheckService()->SetServingStatus(v1::Quantizer::service_full_name(), true);
     ready_ = true;
-    for (Port& port : ports_) Await(port);
+    for (const auto& rpc : wire::StreamingRpcs()) Await(listeners_.emplace_back(Listener{rpc}));
     acceptor_ = std::thread([this] { Accept(); });
     return absl::OkStatus();
   }
@@ -148,16 +148,15 @@ class GrpcServer : public Server {
   }
 
   void GoUnready() {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     if (ready_.exchange(false)) server_->GetHealthCheckService()->Shutdown();
   }
 
-  void Await(Port& port) {
-    const std::scoped_lock lock(mutex_);
+  void Await(Listener& listener) {
+    const Lock lock(mutex_);
     if (draining_) return;
-    port.next = std::make_unique<Stream>();
-    ((*service_).*port.request)(port.next->context(), port.next->raw(), port.next->queue(),
-                                arrivals_.get(), &port);
+    listener.next = std::make_unique<Stream>();
+    service_->Await(listener.rpc, *listener.next, *arrivals_, &listener);
   }
 
   // Gives each call a thread.
@@ -165,34 +164,35 @@ class GrpcServer : public Server {
     void* tag = nullptr;
     bool ok = false;
     while (arrivals_->Next(&tag, &ok)) {
-      Port& port = *static_cast<Port*>(tag);
-      if (ok) Spawn(port.rpc, port.next.release());
-      Await(port);
+      Listener& listener = *static_cast<Listener*>(tag);
+      if (ok) Spawn(listener.rpc.name, listener.next.release());
+      Await(listener);
     }
   }
 
   void Spawn(wire::Rpc rpc, Stream* stream) {
-    const FrontDesk::Visit visit = desk_->Enter(wire::NameOf(rpc), *stream->context());
+    const Admission::Ticket ticket = admission_->Enter(std::string(rpc), *stream->context());
     try {
-      std::thread(&GrpcServer::Serve, this, rpc, stream, visit, visit.admission).detach();
+      std::thread(&GrpcServer::Serve, this, rpc, stream, ticket, ticket.verdict).detach();
     } catch (const std::system_error&) {
-      Serve(rpc, stream, visit,
+      Serve(rpc, stream, ticket,
             absl::ResourceExhaustedError("the server cannot start another thread"));
     }
   }
 
   // Deletes the stream.
-  void Serve(wire::Rpc rpc, Stream* stream, const FrontDesk::Visit& visit, absl::Status status) {
+  void Serve(wire::Rpc rpc, Stream* stream, const Admission::Ticket& ticket, absl::Status status) {
     const Call::Host host{*engine_, *metrics_, options_, draining_};
     Call call(host, rpc, *stream);
     if (status.ok()) status = call.Serve();
     const absl::StatusCode seen = call.Finish(status);
     delete stream;
-    desk_->Leave(visit, status, seen, call.operations());
+    admission_->Leave(ticket, status, seen, call.operations());
   }
 
   const ServerOptions options_;
-  std::mutex mutex_;
+  // Orders the changes of the two flags against what is done on their word.
+  Mutex mutex_;
   std::atomic<bool> ready_ = false;
   std::atomic<bool> draining_ = false;
 
@@ -201,14 +201,11 @@ class GrpcServer : public Server {
   std::unique_ptr<Metrics> metrics_;
   std::unique_ptr<HttpEndpoint> http_;
   std::unique_ptr<ShareSocket> sharing_;
-  std::unique_ptr<FrontDesk> desk_;
+  std::unique_ptr<Admission> admission_;
   std::unique_ptr<Service> service_;
   std::unique_ptr<grpc::ServerCompletionQueue> arrivals_;
   std::unique_ptr<grpc::Server> server_;
-  std::array<Port, 4> ports_ = {{{wire::Rpc::kQuantize, &Service::RequestQuantize},
-                                 {wire::Rpc::kDequantize, &Service::RequestDequantize},
-                                 {wire::Rpc::kQuantizedMatmul, &Service::RequestQuantizedMatmul},
-                                 {wire::Rpc::kPutWeights, &Service::RequestPutWeights}}};
+  std::list<Listener> listeners_;
   std::thread acceptor_;
   int port_ = 0;
 };

@@ -7,6 +7,11 @@
 
 namespace quantd::server {
 
+Service::Service(const Engine& engine, const ServerOptions& options, Admission& admission)
+    : engine_(engine), options_(options), admission_(admission) {
+  for (const wire::StreamingRpc& rpc : wire::StreamingRpcs()) MarkMethodRaw(rpc.index);
+}
+
 grpc::Status Service::GetInfo(grpc::ServerContext* context, const v1::GetInfoRequest* /*request*/,
                               v1::GetInfoResponse* info) {
   return Answer("GetInfo", *context, [&] {
@@ -34,9 +39,9 @@ grpc::Status Service::Describe(grpc::ServerContext* context, const v1::DescribeR
 
 grpc::Status Service::Answer(const char* rpc, grpc::ServerContext& context,
                              const std::function<absl::Status()>& answer) {
-  const FrontDesk::Visit visit = desk_.Enter(rpc, context);
-  const absl::Status status = visit.admission.ok() ? answer() : visit.admission;
-  desk_.Leave(visit, status, status.code(), 0);
+  const Admission::Ticket ticket = admission_.Enter(rpc, context);
+  const absl::Status status = ticket.verdict.ok() ? answer() : ticket.verdict;
+  admission_.Leave(ticket, status, status.code(), 0);
   return wire::ToGrpc(status);
 }
 

@@ -1,20 +1,24 @@
 #pragma once
 
+#include "proto/convert.h"
 #include "quantd/v1/quantizer.grpc.pb.h"
-#include "server/rpc/front_desk.h"
+#include "server/rpc/admission.h"
 #include "server/rpc/options.h"
+#include "server/rpc/stream.h"
 
 namespace quantd::server {
 
-using RawService = v1::Quantizer::WithRawMethod_Quantize<
-    v1::Quantizer::WithRawMethod_Dequantize<v1::Quantizer::WithRawMethod_QuantizedMatmul<
-        v1::Quantizer::WithRawMethod_PutWeights<v1::Quantizer::Service>>>>;
-
 // The unary RPCs. The streaming ones are left for the server to ask for, unparsed.
-class Service : public RawService {
+class Service : public v1::Quantizer::Service {
  public:
-  Service(const Engine& engine, const ServerOptions& options, FrontDesk& desk)
-      : engine_(engine), options_(options), desk_(desk) {}
+  Service(const Engine& engine, const ServerOptions& options, Admission& admission);
+
+  // Has gRPC fill `stream` with that RPC's next call, and then put `tag` in `arrivals`.
+  void Await(const wire::StreamingRpc& rpc, Stream& stream, grpc::ServerCompletionQueue& arrivals,
+             void* tag) {
+    RequestAsyncBidiStreaming(rpc.index, stream.context(), stream.raw(), stream.queue(), &arrivals,
+                              tag);
+  }
 
   grpc::Status GetInfo(grpc::ServerContext* context, const v1::GetInfoRequest* request,
                        v1::GetInfoResponse* info) override;
@@ -30,7 +34,7 @@ class Service : public RawService {
 
   const Engine& engine_;
   const ServerOptions& options_;
-  FrontDesk& desk_;
+  Admission& admission_;
 };
 
 }  // namespace quantd::server

@@ -53,7 +53,7 @@ absl::Status Session::Advance() {
   finished_ = {running_, std::move(report)};
   execution_ = nullptr;
   // Only a matmul's stream goes on to use what it has put.
-  if (rpc_ == wire::Rpc::kPutWeights) kept_ = nullptr;
+  if (rpc_ == PutWeightsOp::kRpc) kept_ = nullptr;
   return absl::OkStatus();
 }
 

@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "client/cli/safetensors.h"
+#include "client/convert/containers/safetensors.h"
 #include "tests/support/servers.h"
 
 namespace quantd::test {
@@ -56,16 +56,16 @@ class ProgramTest : public testing::Test {
     std::ofstream(Path(name), std::ios::binary) << content;
   }
 
-  void Save(const std::string& name, const std::map<std::string, cli::StoredTensor>& tensors,
-            const cli::Metadata& metadata = {}) const {
-    cli::SafetensorsWriter writer(Path(name));
+  void Save(const std::string& name, const std::map<std::string, convert::StoredTensor>& tensors,
+            const convert::Metadata& metadata = {}) const {
+    convert::SafetensorsWriter writer(Path(name));
     for (const auto& [key, tensor] : tensors) Must(writer.Declare(key, tensor));
     Must(writer.Begin(metadata));
     Must(writer.Commit());
   }
 
-  cli::SafetensorsFile Load(const std::string& name) const {
-    return Must(cli::SafetensorsFile::Open(Path(name)));
+  convert::SafetensorsFile Load(const std::string& name) const {
+    return Must(convert::SafetensorsFile::Open(Path(name)));
   }
 
  private:

@@ -4,11 +4,11 @@
 namespace quantd::test {
 namespace {
 
-using cli::StoredTensor;
+using convert::StoredTensor;
 
 StoredTensor Stored(const TensorView& tensor) { return StoredTensor::Of(tensor.info, tensor.data); }
 
-std::vector<std::string> KeysOf(const cli::SafetensorsFile& file) {
+std::vector<std::string> KeysOf(const convert::SafetensorsFile& file) {
   std::vector<std::string> keys;
   keys.reserve(file.tensors.size());
   for (const auto& tensor : file.tensors) keys.push_back(tensor.first);
@@ -47,12 +47,12 @@ class QuantctlTest : public ProgramTest {
 TEST_F(QuantctlTest, EveryFormatComesBackWithNoFlags) {
   const Tensor x = Gaussian(DType::kBF16, {2, 3, 256}, random_);
   Save("x", {{"hidden", Stored(x)}});
-  const cli::SafetensorsFile original = Load("model");
+  const convert::SafetensorsFile original = Load("model");
   for (const std::string& spec : FloatSpecs()) {
     SCOPED_TRACE(spec);
     ASSERT_TRUE(Run("quantize model q --scheme " + spec).With(0, "rel. error"));
     ASSERT_TRUE(Run("dequantize q back").With(0, "fc.weight"));
-    const cli::SafetensorsFile back = Load("back");
+    const convert::SafetensorsFile back = Load("back");
     const QuantizedTensor expected = Must(Reference().Quantize(weight_, Spec(spec)));
     EXPECT_EQ(KeysOf(back), KeysOf(original));
     EXPECT_EQ(back.metadata, original.metadata);
@@ -172,11 +172,11 @@ TEST_F(QuantctlTest, ReadsOtherLibrariesFiles) {
                                  "bnb_nf4_nested_bs64_f32", "fp8_block_bf16"}) {
     CopyGolden(name);
     ASSERT_TRUE(Run("dequantize " + name + " back").With(0));
-    const cli::SafetensorsFile back = Load("back");
+    const convert::SafetensorsFile back = Load("back");
     EXPECT_TRUE(SameBytes(back.Find("weight")->bytes, back.Find("dq")->bytes)) << name;
   }
   CopyGolden("int8_mm_dequant_bias");
-  cli::SafetensorsFile product = Load("int8_mm_dequant_bias");
+  convert::SafetensorsFile product = Load("int8_mm_dequant_bias");
   const ByteView y = product.tensors.extract("y").mapped().bytes;
   Save("product", product.tensors);
   ASSERT_TRUE(Run("dequantize product back --scheme int8_product").With(0));
@@ -185,7 +185,7 @@ TEST_F(QuantctlTest, ReadsOtherLibrariesFiles) {
 
 TEST_F(QuantctlTest, AsksForWhatAFileDoesNotRecord) {
   ASSERT_TRUE(Run("quantize model q --scheme affine:bits=8,group=32").With(0));
-  const cli::SafetensorsFile recorded = Load("q");
+  const convert::SafetensorsFile recorded = Load("q");
   Save("mlx", recorded.tensors);
   EXPECT_TRUE(Run("dequantize mlx back").With(1, "--scheme affine:bits=B,group=G"));
   EXPECT_TRUE(Run("dequantize mlx back --scheme affine:bits=4,group=32")
@@ -211,10 +211,10 @@ TEST_F(QuantctlTest, MatmulNamesTheChoices) {
 }
 
 TEST_F(QuantctlTest, OpensFilesOfRecordVersion1) {
-  const cli::SafetensorsFile expected =
-      Must(cli::SafetensorsFile::Open(DataPath("stored/v1_values.safetensors")));
+  const convert::SafetensorsFile expected =
+      Must(convert::SafetensorsFile::Open(DataPath("stored/v1_values.safetensors")));
   ASSERT_TRUE(Run("dequantize '" + DataPath("stored/v1_quantized.safetensors") + "' back").With(0));
-  const cli::SafetensorsFile back = Load("back");
+  const convert::SafetensorsFile back = Load("back");
   ASSERT_EQ(KeysOf(back), KeysOf(expected));
   for (const auto& [key, tensor] : expected.tensors) {
     EXPECT_EQ(back.Find(key)->info(), tensor.info());

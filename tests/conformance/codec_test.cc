@@ -49,7 +49,7 @@ Tensor Hostile(DType dtype, const Shape& shape, Random& random) {
 TEST_P(CodecTest, LargeRandomInputGivesTheReferenceBytes) {
   std::map<DType, Tensor> inputs;
   for (const DType dtype : kFloatTypes) inputs[dtype] = Hostile(dtype, {1100, 2304}, random_);
-  // On the CPU itself, it is the tiles that differ from the reference's.
+  // On the CPU itself, it is the pieces that differ from the reference's.
   const Client& other = GetParam() == "cpu" ? small_server().client() : client();
   ForEachFormat([&](const Scheme& scheme, DType dtype) {
     ExpectReferenceBytes(other, inputs[dtype], scheme);

@@ -1,7 +1,7 @@
 // Every vector of tests/golden, through a server.
 #include "tests/support/golden.h"
 
-#include "client/cli/checkpoint.h"
+#include "client/convert/conventions/checkpoint.h"
 #include "tests/support/servers.h"
 
 namespace quantd::test {
@@ -53,16 +53,18 @@ class GoldenTest : public Conformance {
     EXPECT_TRUE(SameParts(Must(client().Quantize(golden[input], scheme)), expected));
     ExpectDequantizes(golden, expected);
     if constexpr (S::kBits == 4) {
-      const std::string state = cli::QuantState(expected.info, scheme.offset);
-      const std::string key = cli::KeysFor("weight", expected.info).quant_state;
+      convert::LooseParts loose;
+      if (scheme.nested) loose["offset"] = ElementsOf<uint8_t>(golden["offset"].data);
+      const std::string state = convert::BitsandbytesConvention().State(expected.info, loose);
+      const std::string key = convert::KeysFor("weight", expected.info).state;
       EXPECT_TRUE(SameBytes(AsBytes(state), golden[key].data)) << state;
       EXPECT_TRUE(SameBytes(AsBytes(scheme.table()), golden["weight.quant_map"].data));
     }
   }
 
   // The one quantized tensor that quantctl finds in the file.
-  static cli::StoredQuantized Recognized(const Golden& golden) {
-    return Must(Must(cli::FindQuantized(golden.file(), {})).at("weight"));
+  static convert::StoredQuantized Recognized(const Golden& golden) {
+    return Must(Must(convert::FindQuantized(golden.file(), {})).at("weight"));
   }
 
   void ExpectInt4Checkpoint(const Golden& golden, const Scheme& scheme, const KeyMap& keys) {

@@ -91,7 +91,7 @@ class LargeTest : public Conformance {
 QUANTD_ON_BACKENDS(LargeTest, "cpu", "cuda");
 
 TEST_P(LargeTest, MoreThanTwoToThe31Elements) {
-  // The first streams in tiles; the second is held whole, so its kernels index all of it.
+  // The first streams in pieces; the second is held whole, so its kernels index all of it.
   for (const char* spec : {"nf4", "fp8:scale=tensor"}) {
     SCOPED_TRACE(spec);
     const QuantizedInfo info{Spec(spec), {DType::kF16, {129, 4096, kCols}}};

@@ -27,9 +27,7 @@ class ProtocolTest : public Conformance {
     return requests;
   }
 
-  v1::QuantizeRequest Header() const {
-    return wire::RequestFor(QuantizeOp{{Affine{}, tensor_.info}});
-  }
+  v1::QuantizeRequest Header() const { return RequestFor(QuantizeOp{{Affine{}, tensor_.info}}); }
 
   v1::QuantizeRequest WithBytes(v1::QuantizeRequest request, size_t begin, size_t end) const {
     std::vector<uint8_t> bytes = tensor_.data;
@@ -70,7 +68,7 @@ TEST_P(ProtocolTest, RandomShapesAndCutsGiveIdenticalBytes) {
     const Tensor tensor = Gaussian(dtype, shape, random_);
     const QuantizedTensor quantized = Must(whole.Quantize(tensor, Spec(spec)));
     const auto result = [&](const auto& op, const std::map<std::string, ByteView>& parts) {
-      const Reply reply = Send(small_server(), Shred(wire::RequestFor(op), parts));
+      const Reply reply = Send(small_server(), Shred(RequestFor(op), parts));
       Must(reply.status);
       return reply.results.at(0);
     };
@@ -93,7 +91,7 @@ TEST_P(ProtocolTest, SmallOperationsTakeOneMessageEachWayOnOneStream) {
   std::vector<QuantizedTensor> expected;
   for (const char* spec : {"affine", "nf4:nested=true", "fp8", "int8:threshold=2"}) {
     expected.push_back(Must(Reference().Quantize(tensor_, Spec(spec))));
-    requests.push_back(WithBytes(wire::RequestFor(QuantizeOp{expected.back().info}), 0, 1024));
+    requests.push_back(WithBytes(RequestFor(QuantizeOp{expected.back().info}), 0, 1024));
   }
   const Reply reply = Send(server(), requests);
   Must(reply.status);
@@ -109,7 +107,7 @@ TEST_P(ProtocolTest, SmallOperationsTakeOneMessageEachWayOnOneStream) {
 TEST_P(ProtocolTest, ALargeReplyFitsADefaultClient) {
   const QuantizedTensor tensor =
       RandomQuantized({Affine{2, 128}, {DType::kF32, {2048, 2048}}}, random_);
-  v1::DequantizeRequest request = wire::RequestFor(DequantizeOp{tensor.info});
+  v1::DequantizeRequest request = RequestFor(DequantizeOp{tensor.info});
   for (const auto& [part, bytes] : tensor.parts) AddChunk(request, part, 0, bytes);
   const Reply reply = Send(server(), std::vector{request});
   Must(reply.status);
@@ -181,7 +179,7 @@ TEST_P(ProtocolTest, HeadersThatCannotBeServed) {
 
 TEST_P(ProtocolTest, ATensorThatMustBeHeldAndCannotIsRefusedAtItsHeader) {
   const QuantizeOp op{{Fp8{}, {DType::kF32, {1 << 19, 1 << 19}}}};
-  EXPECT_TRUE(Fails(Send(server(), std::vector{wire::RequestFor(op)}).status,
+  EXPECT_TRUE(Fails(Send(server(), std::vector{RequestFor(op)}).status,
                     StatusCode::kResourceExhausted, "--device_memory_mib"));
   EXPECT_TRUE(Eventually([&] { return server().AtRest(); }));
 }

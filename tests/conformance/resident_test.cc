@@ -91,12 +91,12 @@ TEST_P(ResidentTest, ConcurrentCallersEachGetTheirOwnRows) {
 TEST_P(ResidentTest, AStockClientPutsAndMultipliesInOneMessageEachWay) {
   const Tensor values = Gaussian(DType::kF16, {64, 64}, random_);
   const Tensor x = Gaussian(DType::kF16, {1, 64}, random_);
-  v1::PutWeightsRequest put = wire::RequestFor(PutWeightsOp{{{Nf4{}, values.info}}, true});
+  v1::PutWeightsRequest put = RequestFor(PutWeightsOp{{{Nf4{}, values.info}}, true});
   AddChunk(put, "values", 0, values.data);
   const std::string handle = Send(server(), std::vector{put}).messages.at(0).summary().handle();
   const auto matmul = [&](const std::string& name, bool report_missing) {
-    v1::MatmulRequest request = wire::RequestFor(
-        ResidentMatmulOp{.handle = name, .x = x.info, .report_missing = report_missing});
+    v1::MatmulRequest request =
+        RequestFor(ResidentMatmulOp{.handle = name, .x = x.info, .report_missing = report_missing});
     AddChunk(request, "x", 0, x.data);
     return request;
   };

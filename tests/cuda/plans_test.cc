@@ -2,8 +2,9 @@
 // buffer is its own allocation, so that compute-sanitizer sees any overrun.
 #include <set>
 
-#include "kernels/cuda/matmul_plan.h"
+#include "kernels/cuda/matmul/plan.h"
 #include "server/backend/driver.h"
+#include "server/runtime/program.h"
 #include "tests/support/servers.h"
 
 namespace quantd::test {
@@ -51,7 +52,7 @@ class PlansTest : public testing::Test {
     return memory;
   }
 
-  std::vector<MatmulPlan> PlansFor(const format::MatmulTask& task,
+  std::vector<MatmulPlan> PlansFor(const ops::MatmulTask& task,
                                    const std::vector<int>& splits) const {
     cuda::Gpu portable = gpu_;
     portable.hopper = false;
@@ -78,23 +79,22 @@ class PlansTest : public testing::Test {
     const MatmulOp op{weights.info, x.info, true, dtype};
     std::map<std::string, ByteView> parts = QuantizedView(weights).parts;
     parts.insert({{"x", x.data}, {"bias", bias.data}});
-    std::vector<void*> inputs;
-    for (const Part& part : Must(Describe(op)).inputs)
-      inputs.push_back(Upload(parts.at(part.name)));
+    const server::Program program(op);
     Tensor y = reference;
-    const std::array outputs = {Poisoned(std::ssize(y.data))};
-    auto task = std::get<format::MatmulTask>(
-        format::Bind(op, 0, m, inputs, outputs, Upload(format::Tables(weights.info.scheme))));
+    void* output = Poisoned(std::ssize(y.data));
+    server::Memory memory{.constants = Upload(program.constants())};
+    memory.operands.Set("y", output);
+    for (const auto& [name, bytes] : parts) memory.operands.Set(name, Upload(bytes));
+    const cuda::Sizer portable({gpu_.multiprocessors, gpu_.shared_bytes, false});
+    memory.scratch = Poisoned(program.ScratchBytes(portable, {0, m}));
     const std::array<uint64_t, 1> no_fault = {};
-    cuda::Context context{gpu_, nullptr, nullptr,
+    cuda::Context context{gpu_, nullptr, memory.scratch,
                           static_cast<format::Fault*>(Upload(AsBytes(no_fault)))};
-    context.scratch =
-        Poisoned(cuda::ScratchBytes({gpu_.multiprocessors, gpu_.shared_bytes, false}, task));
-    if (const int64_t bytes = cuda::PackedBytes(task); bytes > 0) {
-      void* packed = Poisoned(bytes);
-      MustSucceed(cuda::Run(format::PrepackTask{task.weights, packed}, context));
-      task.packed = packed;
+    if (const int64_t bytes = program.WorkspaceBytes(portable); bytes > 0) {
+      memory.workspace = Poisoned(bytes);
+      MustSucceed(cuda::Run(program.Setup(memory).tasks, context));
     }
+    const auto task = std::get<ops::MatmulTask>(program.Tasks({0, m}, memory).tasks.at(0));
 
     // With few multiprocessors to plan for, a block takes several tiles.
     context.gpu.multiprocessors = 2;
@@ -103,9 +103,9 @@ class PlansTest : public testing::Test {
                    << spec << " " << Name(dtype) << ", kernel " << static_cast<int>(plan.kernel)
                    << ", " << plan.tokens << "x" << plan.splits);
       const auto run = [&] {
-        MustSucceed(cudaMemset(outputs[0], 0xff, y.data.size()));
+        MustSucceed(cudaMemset(output, 0xff, y.data.size()));
         MustSucceed(cuda::Run(task, plan, context));
-        MustSucceed(cudaMemcpy(y.data.data(), outputs[0], y.data.size(), cudaMemcpyDeviceToHost));
+        MustSucceed(cudaMemcpy(y.data.data(), output, y.data.size(), cudaMemcpyDeviceToHost));
         return y.data;
       };
       const std::vector<uint8_t> first = run();
@@ -175,14 +175,12 @@ TEST(Planner, FitsEveryGpuAndReachesEveryKernel) {
         for (const int64_t k : {128, 11008, 1 << 18}) {
           const DType dtype = m == 17 ? DType::kF32 : DType::kF16;
           const MatmulOp op{{Spec(spec), {dtype, {1024, k}}}, {dtype, {m, k}}};
-          const std::vector<void*> inputs(Must(Describe(op)).inputs.size());
-          const std::vector<uint8_t> tables = format::Tables(op.weights.scheme);
-          const auto task =
-              std::get<format::MatmulTask>(format::Bind(op, 0, m, inputs, inputs, tables.data()));
+          const server::Program program(op);
+          const auto task = std::get<ops::MatmulTask>(program.Tasks({0, m}, {}).tasks.at(0));
           const MatmulPlan plan = cuda::PlanMatmul(gpu, task);
           seen.insert(plan.kernel);
           EXPECT_TRUE(gpu.hopper || plan.kernel != MatmulPlan::Kernel::kHopper);
-          EXPECT_EQ(plan.packed.bytes(), cuda::PackedBytes(task));
+          EXPECT_EQ(plan.packed.bytes(), program.WorkspaceBytes(cuda::Sizer(gpu)));
           if (plan.kernel == MatmulPlan::Kernel::kNarrow) {
             EXPECT_LT(2 * plan.splits * cuda::NarrowStageBytes(plan.packed, m), gpu.shared_bytes);
           }

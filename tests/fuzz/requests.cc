@@ -67,28 +67,30 @@ class Author {
     const WeightsInfo weights{Info(), input_.ConsumeBool(),
                               Rarely() ? std::optional(Type()) : std::nullopt};
     const auto rows_for = [&](const WeightsInfo& info) {
-      return TensorInfo{Type(), {Dimension(), OneRowMatmul(info).x.shape[1]}};
+      const Shape& shape = info.quantized.tensor.shape;
+      return TensorInfo{Type(),
+                        {Dimension(), shape.size() == 2 ? shape[info.transpose ? 1 : 0] : 0}};
     };
     const int kind = input_.ConsumeIntegralInRange(0, 2);
     Request request;
     absl::StatusOr<Signature> signature;
-    if (rpc == wire::Rpc::kPutWeights || (rpc == wire::Rpc::kQuantizedMatmul && kind == 1)) {
+    if (rpc == PutWeightsOp::kRpc || (rpc == MatmulOp::kRpc && kind == 1)) {
       const PutWeightsOp put{putting_ = weights, input_.ConsumeBool(), input_.ConsumeBool()};
       request.op = put;
-      signature = WireSignature(put);
-    } else if (rpc == wire::Rpc::kQuantizedMatmul && kind == 2) {
+      signature = Checked([&] { return ops::WireSignature(put); });
+    } else if (rpc == MatmulOp::kRpc && kind == 2) {
       const ResidentMatmulOp matmul{
           .handle = handle_, .x = rows_for(resident_), .report_missing = input_.ConsumeBool()};
       request.op = matmul;
-      signature = WireSignature(resident_, matmul);
+      signature = Checked([&] { return ops::Describe(resident_, matmul).signature(); });
     } else {
-      Operation operation = FullMatmul(weights, {"", rows_for(weights)});
-      if (rpc == wire::Rpc::kQuantize) operation = QuantizeOp{weights.quantized};
-      if (rpc == wire::Rpc::kDequantize) operation = DequantizeOp{weights.quantized};
+      Operation operation = ops::FullMatmul(weights, {"", rows_for(weights)});
+      if (rpc == QuantizeOp::kRpc) operation = QuantizeOp{weights.quantized};
+      if (rpc == DequantizeOp::kRpc) operation = DequantizeOp{weights.quantized};
       request.op = operation;
       signature = Checked([&] { return format::Describe(operation); });
     }
-    if (Rarely()) request.origin = Origin{{Dimension(), Dimension()}, Dimension()};
+    if (Rarely()) request.origin = ops::Origin{{Dimension(), Dimension()}, Dimension()};
     owed_.clear();
     for (const Part& part : signature.value_or(Signature()).inputs) {
       if (part.bytes() > 0)
@@ -125,7 +127,8 @@ class Author {
 };
 
 absl::Status Converse(FuzzedDataProvider& input, std::vector<std::string>& handles) {
-  const auto rpc = static_cast<wire::Rpc>(input.ConsumeIntegralInRange(0, 3));
+  const auto& rpcs = wire::StreamingRpcs();
+  const wire::Rpc rpc = rpcs[input.ConsumeIntegralInRange<size_t>(0, rpcs.size() - 1)].name;
   server::Session session(rpc, TheEngine(), {std::make_shared<server::Waker>(nullptr)});
   Author author(input);
   for (int messages = 0; messages < 12 && input.remaining_bytes() > 0; ++messages) {

@@ -2,7 +2,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "client/cli/checkpoint.h"
+#include "client/convert/conventions/checkpoint.h"
 #include "common/local_socket.h"
 #include "tests/fuzz/expect.h"
 
@@ -21,7 +21,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const Descriptor memory(memfd_create("fuzz", 0));
   fuzz::Expect(write(memory.get(), content.data(), content.size()) == std::ssize(content),
                "it is written");
-  const auto file = cli::SafetensorsFile::Open("/proc/self/fd/" + std::to_string(memory.get()));
+  const auto file = convert::SafetensorsFile::Open("/proc/self/fd/" + std::to_string(memory.get()));
   if (!file.ok()) return 0;
 
   const auto* begin = static_cast<const uint8_t*>(file->mapping.get());
@@ -31,7 +31,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   for (const auto& tensor : file->tensors)
     fuzz::Expect(inside(tensor.second.bytes), "a tensor is inside");
   for (const auto& [name, stored] :
-       cli::FindQuantized(*file, {}).value_or(cli::QuantizedTensors())) {
+       convert::FindQuantized(*file, {}).value_or(convert::QuantizedTensors())) {
     if (!stored.ok()) continue;
     for (const auto& [part, bytes] : stored->view.parts) {
       fuzz::Expect(part == "offset" || inside(bytes), "a part is inside");

@@ -1,6 +1,6 @@
 // Any text is a SPEC or a FormatError, and a SPEC survives being printed.
+#include "kernels/format/storage.h"
 #include "quantd/format/operation.h"
-#include "quantd/format/task.h"
 #include "tests/fuzz/expect.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

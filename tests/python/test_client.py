@@ -229,3 +229,11 @@ def test_mutual_tls_and_tokens_with_rotation(certificates, monkeypatch):
         eventually(lambda: code_of(visitor) == "OK")
     with pytest.raises(ValueError, match="not a certificate and its key"):
         quantd.Client(tls=quantd.Tls("ca.crt", "client.crt", "server.key"))
+
+
+def test_weights_take_the_handle_that_a_server_gives_back(client):
+    weights = client.put_weights(normal(8, 64), "nf4")
+    handle, expected = weights.handle, client.matmul(weights, normal(1, 64))
+    weights.handle = "another release's"
+    assert np.array_equal(client.matmul(weights, normal(1, 64)), expected)
+    assert weights.handle == handle

@@ -192,7 +192,7 @@ void UseStreams(const Client& client) {
   Adder adder;
   Progress last;
   const CallOptions call{.deadline = absl::InfiniteFuture(),
-                         .stop = std::stop_source().get_token(),
+                         .stop = std::stop_token(),
                          .progress = [&](const Progress& now) { last = now; },
                          .stripes = 2,
                          .metadata = {{"x-request-id", "released"}}};

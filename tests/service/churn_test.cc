@@ -92,20 +92,20 @@ TEST_P(ChurnTest, TenThousandAbandonedCallsLeaveEveryGaugeAtRest) {
   const TestServer server(*std::move(backend), options);
 
   Random seeds(6);
-  // Two tiles, with as little to compute as that allows.
+  // Two pieces, with as little to compute as that allows.
   const Tensor values = Gaussian(DType::kF32, {260, 64}, seeds);
   const Tensor row = Gaussian(DType::kF32, {1, 64}, seeds);
   const Weights weights = Must(server.client().PutWeights(row, Affine{}));
   const QuantizedTensor expected = Must(server.client().Quantize(values, Affine{}));
   const auto quantize = [&](const Scheme& scheme) {
-    return InThirds(wire::RequestFor(QuantizeOp{{scheme, values.info}}), "values", values.data);
+    return InThirds(RequestFor(QuantizeOp{{scheme, values.info}}), "values", values.data);
   };
   const auto matmul = [&](const Tensor& x) {
-    return InThirds(wire::RequestFor(ResidentMatmulOp{weights.handle(), x.info}), "x", x.data);
+    return InThirds(RequestFor(ResidentMatmulOp{weights.handle(), x.info}), "x", x.data);
   };
   const std::array quantizes = {quantize(Affine{}), quantize(Fp8{})};
   const std::array matmuls = {matmul(row), matmul(values)};
-  const auto put = InThirds(wire::RequestFor(PutWeightsOp{{{Affine{}, values.info}}, true, true}),
+  const auto put = InThirds(RequestFor(PutWeightsOp{{{Affine{}, values.info}}, true, true}),
                             "values", values.data);
   hostile = true;
   std::vector<std::future<void>> callers(kCallers);

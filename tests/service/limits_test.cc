@@ -18,7 +18,7 @@ class LimitsTest : public GatedTest {
         : stream(v1::Quantizer::NewStub(ChannelTo(server))->Quantize(&context)) {}
 
     bool Begin() const {
-      return stream->Write(wire::RequestFor(QuantizeOp{{Uint4{}, {DType::kU8, {1 << 30}}}}));
+      return stream->Write(RequestFor(QuantizeOp{{Uint4{}, {DType::kU8, {1 << 30}}}}));
     }
     bool Send(int64_t bytes) {
       v1::QuantizeRequest request;
@@ -130,7 +130,7 @@ TEST_F(LimitsTest, WorkPastItsDeadlineNeverReachesTheDevice) {
   Start();
   auto running = Call(small_);
   EXPECT_TRUE(Entered(1));
-  v1::QuantizeRequest request = wire::RequestFor(QuantizeOp{{Nf4{}, small_.info}});
+  v1::QuantizeRequest request = RequestFor(QuantizeOp{{Nf4{}, small_.info}});
   request.mutable_options()->set_timeout_seconds(0.05);
   AddChunk(request, "values", 0, small_.data);
   EXPECT_EQ(Send(*server_, std::vector{request}).status.code(), StatusCode::kDeadlineExceeded);

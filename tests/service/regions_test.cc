@@ -39,8 +39,8 @@ class RegionsTest : public GatedTest {
 
   absl::Status Use(const std::vector<SharedPart>& shared) const {
     v1::QuantizeRequest request;
-    EXPECT_TRUE(request.ParseFromString(wire::Serialize(
-        wire::Rpc::kQuantize, {Operation(QuantizeOp{{Nf4{}, small_.info}}), shared})));
+    EXPECT_TRUE(request.ParseFromString(
+        wire::Serialize(QuantizeOp::kRpc, {Operation(QuantizeOp{{Nf4{}, small_.info}}), shared})));
     return Send(*server_, std::vector{request}).status;
   }
 

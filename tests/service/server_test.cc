@@ -7,7 +7,7 @@ namespace {
 using absl::StatusCode;
 using ServerTest = GatedTest;
 
-TEST_F(ServerTest, TilesOfOneCallOverlapUpToItsShareOfThePool) {
+TEST_F(ServerTest, PiecesOfOneCallOverlapUpToItsShareOfThePool) {
   StartWithMetrics();
   auto call = Call(large_);
   EXPECT_TRUE(Entered(server::SlotPool::kDepth));
@@ -92,7 +92,7 @@ TEST_F(ServerTest, PartsMayRunAheadOnlyWithinTheBudget) {
   Random random(3);
   const QuantizedTensor tensor =
       RandomQuantized({Affine{8, 32}, {DType::kF16, {3072, 4096}}}, random);
-  v1::DequantizeRequest request = wire::RequestFor(DequantizeOp{tensor.info});
+  v1::DequantizeRequest request = RequestFor(DequantizeOp{tensor.info});
   AddChunk(request, "codes", 0, tensor.parts.at("codes"));
   EXPECT_TRUE(Fails(Send(*server_, std::vector{request}).status, StatusCode::kResourceExhausted,
                     "part 'codes' is 12582912 bytes ahead"));
@@ -118,8 +118,7 @@ TEST_F(ServerTest, StoppingCancelsWhatOutlastsTheDrain) {
   grpc::ClientContext context;
   const auto stream = v1::Quantizer::NewStub(ChannelTo(*server_))->Quantize(&context);
   v1::Response header;
-  ASSERT_TRUE(stream->Write(wire::RequestFor(QuantizeOp{{Nf4{}, large_.info}})) &&
-              stream->Read(&header));
+  ASSERT_TRUE(stream->Write(RequestFor(QuantizeOp{{Nf4{}, large_.info}})) && stream->Read(&header));
   server_ = nullptr;
   EXPECT_FALSE(stream->Finish().ok());
 }

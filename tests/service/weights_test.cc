@@ -188,7 +188,7 @@ TEST_F(WeightsTest, ASmallMatmulPassesBulkWorkThatFillsThePool) {
   grpc::ClientContext context;
   const auto hog = v1::Quantizer::NewStub(ChannelTo(*server_))->Quantize(&context);
   v1::Response header;
-  ASSERT_TRUE(hog->Write(wire::RequestFor(QuantizeOp{{Nf4{}, large_.info}})) && hog->Read(&header));
+  ASSERT_TRUE(hog->Write(RequestFor(QuantizeOp{{Nf4{}, large_.info}})) && hog->Read(&header));
   auto queued = Call(large_);
   EXPECT_TRUE(Eventually([&] { return server_->engine().pool().stats().waiting == 1; }));
   EXPECT_TRUE(Multiply(weights, x_).get().ok());

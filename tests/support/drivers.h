@@ -24,12 +24,7 @@ class ForwardingDriver : public server::Driver {
   absl::StatusOr<std::shared_ptr<void>> Pin(uint8_t* host, int64_t bytes) override {
     return inner_->Pin(host, bytes);
   }
-  int64_t ScratchBytes(const format::Task& task) const override {
-    return inner_->ScratchBytes(task);
-  }
-  int64_t PackedBytes(const format::MatmulTask& task) const override {
-    return inner_->PackedBytes(task);
-  }
+  const ops::Sizer& sizer() const override { return inner_->sizer(); }
   absl::StatusOr<server::Phases> Execute(int lane, const server::Work& work) override {
     return inner_->Execute(lane, work);
   }

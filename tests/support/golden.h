@@ -4,7 +4,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "client/cli/safetensors.h"
+#include "client/convert/containers/safetensors.h"
 #include "tests/support/tensors.h"
 
 namespace quantd::test {
@@ -13,8 +13,8 @@ class Golden {
  public:
   explicit Golden(const nlohmann::json& entry)
       : entry_(entry),
-        file_(Must(
-            cli::SafetensorsFile::Open(DataPath("golden/" + entry["file"].get<std::string>())))) {}
+        file_(Must(convert::SafetensorsFile::Open(
+            DataPath("golden/" + entry["file"].get<std::string>())))) {}
 
   // Runs `check` on the cases of a scheme, which must number `count`.
   template <class Check>
@@ -30,7 +30,7 @@ class Golden {
     EXPECT_EQ(count, 0) << "cases of " << scheme << " are missing";
   }
 
-  const cli::SafetensorsFile& file() const { return file_; }
+  const convert::SafetensorsFile& file() const { return file_; }
   bool Has(const std::string& key) const { return file_.Find(key) != nullptr; }
   TensorView operator[](const std::string& key) const { return Must(file_.View(key)); }
 
@@ -70,7 +70,7 @@ class Golden {
 
  private:
   const nlohmann::json& entry_;
-  cli::SafetensorsFile file_;
+  convert::SafetensorsFile file_;
 };
 
 }  // namespace quantd::test

@@ -12,7 +12,7 @@
 
 namespace quantd::test {
 
-// A free port, a small pool, and the smallest slots, so that modest tensors take many tiles. There
+// A free port, a small pool, and the smallest slots, so that modest tensors take many pieces. There
 // is no metrics endpoint, which takes two seconds to stop.
 server::ServerOptions SmallOptions();
 
@@ -52,7 +52,7 @@ std::pair<int64_t, std::string> HttpGet(int port, const std::string& path);
 // Waits for a condition that another thread will bring about, and gives up after a long while.
 bool Eventually(const std::function<bool()>& condition);
 
-// The CPU backend with whole tensors in few tiles, to compare others with.
+// The CPU backend with whole tensors in few pieces, to compare others with.
 const Client& Reference();
 
 // Skips the test, or fails it if QUANTD_REQUIRE_GPU is set.

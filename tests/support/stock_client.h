@@ -6,8 +6,8 @@
 #include <thread>
 #include <vector>
 
-#include "proto/convert.h"
 #include "quantd/v1/quantizer.grpc.pb.h"
+#include "tests/support/requests.h"
 #include "tests/support/servers.h"
 
 namespace quantd::test {

@@ -1,6 +1,7 @@
 // The chunk codec, against the generated classes.
 #include "proto/chunk_codec.h"
 
+#include "tests/support/requests.h"
 #include "tests/support/stock_client.h"
 
 namespace quantd::test {
@@ -17,7 +18,7 @@ absl::StatusOr<wire::Frame> DecodeSliced(const std::string& bytes, Random& rando
 }
 
 v1::QuantizeRequest Sample(Random& random) {
-  v1::QuantizeRequest request = wire::RequestFor(QuantizeOp{{Affine{}, {DType::kF16, {4, 64}}}});
+  v1::QuantizeRequest request = RequestFor(QuantizeOp{{Affine{}, {DType::kF16, {4, 64}}}});
   for (const int64_t count : {0, 1, 700}) {
     AddChunk(request, count == 0 ? "" : "values", count << 40,
              Gaussian(DType::kF32, {count}, random).data);

@@ -1,6 +1,8 @@
 // What the client library adds to the protocol.
 #include <absl/time/clock.h>
+#include <grpcpp/server_builder.h>
 
+#include "quantd/v1/quantizer.grpc.pb.h"
 #include "tests/support/servers.h"
 
 namespace quantd::test {
@@ -122,6 +124,53 @@ TEST(ClientAddress, ABadOneOrADeadServerIsNamed) {
       Must(Client::Create({.address = gone, .retry_timeout = absl::Milliseconds(100)}));
   EXPECT_TRUE(Fails(client.Quantize(Filled(DType::kF16, {1, 64}, 1), Affine{}).status(),
                     StatusCode::kUnavailable, gone));
+}
+
+// Has lost the weights that it called "first", and calls them "second" when they come again.
+class RenamingService : public v1::Quantizer::Service {
+ public:
+  grpc::Status PutWeights(
+      grpc::ServerContext* /*context*/,
+      grpc::ServerReaderWriter<v1::Response, v1::PutWeightsRequest>* stream) override {
+    v1::Response reply;
+    reply.mutable_summary()->set_handle("first");
+    for (v1::PutWeightsRequest request; stream->Read(&request);) stream->Write(reply);
+    return grpc::Status::OK;
+  }
+
+  grpc::Status QuantizedMatmul(
+      grpc::ServerContext* /*context*/,
+      grpc::ServerReaderWriter<v1::Response, v1::MatmulRequest>* stream) override {
+    for (v1::MatmulRequest request; stream->Read(&request);) {
+      v1::Response reply;
+      if (request.has_put()) ++puts;
+      if (request.has_put() || request.header().handle() == "second") {
+        reply.mutable_summary()->set_handle("second");
+      } else {
+        reply.set_weights_missing(true);
+      }
+      stream->Write(reply);
+    }
+    return grpc::Status::OK;
+  }
+
+  std::atomic<int> puts = 0;
+};
+
+TEST_F(ClientTest, UsesTheHandleThatItGetsBack) {
+  RenamingService service;
+  int port = 0;
+  grpc::ServerBuilder builder;
+  builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
+  const auto server = builder.RegisterService(&service).BuildAndStart();
+  const Client client = Must(Client::Create({.address = "127.0.0.1:" + std::to_string(port)}));
+  const Weights weights = Must(
+      client.PutWeights(Must(server_.client().Quantize(Filled(DType::kF16, {2, 64}, 1), Nf4{}))));
+  const std::string& first = weights.handle();
+  for (int i = 0; i < 2; ++i) Must(client.Matmul(weights, Filled(DType::kF16, {0, 64}, 1)));
+  EXPECT_EQ(first, "first");
+  EXPECT_EQ(weights.handle(), "second");
+  EXPECT_EQ(service.puts, 1);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // The format layer by itself.
-#include "quantd/format/task.h"
+#include "kernels/format/codebook.h"
+#include "kernels/format/rounding.h"
 #include "tests/support/tensors.h"
 
 namespace quantd::test {

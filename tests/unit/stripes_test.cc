@@ -89,12 +89,12 @@ TEST_F(StripesTest, AnErrorNamesTheFirstBadPlaceInTheWholeTensor) {
 TEST_F(StripesTest, ARetryDeliversNothingTwice) {
   const Tensor values = Gaussian(DType::kF16, {1024, 1024}, random_);
   const QuantizedTensor expected = Must(server_->client().Quantize(values, Affine{}));
-  // It refuses one tile, once the sink has had the start of the reply.
+  // It refuses one piece, once the sink has had the start of the reply.
   std::atomic<bool> begun = false;
-  std::atomic<int> tiles = 0;
+  std::atomic<int> pieces = 0;
   server::Backend backend = Must(OpenBackend("cpu", SmallOptions().engine.backend));
   backend.drivers[0] = std::make_unique<HookedDriver>(std::move(backend.drivers[0]), "0", [&] {
-    if (++tiles != 20) return absl::OkStatus();
+    if (++pieces != 20) return absl::OkStatus();
     begun.wait(false);
     return absl::ResourceExhaustedError("once");
   });

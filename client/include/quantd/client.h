@@ -102,7 +102,7 @@ struct ResidentMatmulOptions {
   bool reproducible = false;
 };
 
-// How an operation went. The phases are the server's, summed over tiles that overlap.
+// How an operation went. The phases are the server's, summed over pieces that overlap.
 struct Summary {
   std::string device;
   absl::Duration queue;
@@ -173,6 +173,7 @@ struct Resident;
 // again to a server that lacks them. Thread-safe, cheap to copy, and good for any Client.
 class Weights {
  public:
+  // The one that a server gave last.
   const std::string& handle() const;
   const QuantizedTensor& tensor() const;
   // What a matmul of `x` gives.

@@ -176,8 +176,7 @@ class Client:
         if isinstance(weights, Weights):
             if transpose not in (None, weights.transpose):
                 raise InvalidArgumentError(f"the weights were put with transpose={not transpose}")
-            header.handle, header.reproducible = weights.handle, reproducible
-            header.report_missing = True
+            header.reproducible, header.report_missing = reproducible, True
             operation = Operation(request, _data(first), _data(rows))
             outcome = self._connection.with_matmul_stream(
                 call,
@@ -271,6 +270,7 @@ class Client:
         """After a miss, puts the weights on the same stream, and so on the same replica."""
         for misses in range(_MOST_MISSES):
             seen = weights._uploads
+            operation.request.header.handle = weights.handle
             outcome = stream.run(operation, call.left())
             if not outcome.weights_missing:
                 return outcome
@@ -281,7 +281,8 @@ class Client:
                 if weights._uploads == seen or misses > 0:
                     header = self._put_header(weights.tensor, weights.transpose, weights._inputs)
                     request = message_class("MatmulRequest")(put=header)
-                    stream.run(Operation(request, _data(weights._inputs), {}), call.left())
+                    put = Operation(request, _data(weights._inputs), {})
+                    weights.handle = stream.run(put, call.left()).handle
                     weights._uploads += 1
             finally:
                 weights._uploading.release()

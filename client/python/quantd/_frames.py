@@ -34,7 +34,7 @@ def _chunk_head(part: str, offset: int, size: int) -> bytes:
 
 
 def encode(header: bytes, first: dict[str, Bytes], abreast: dict[str, Bytes]) -> Iterator[bytes]:
-    """An operation's messages: the parts that every tile needs, then the others side by side."""
+    """An operation's messages: the parts that every piece needs, then the others side by side."""
     pieces: list[bytes | memoryview] = [header]
     held = 0
     for parts in (first, abreast):

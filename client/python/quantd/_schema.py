@@ -55,12 +55,12 @@ def _set_parameter(parameters: Message, field: Any, text: str) -> None:
     elif field.type == field.TYPE_BOOL:
         truths = {"true": True, "false": False, "1": True, "0": False}
         setattr(parameters, field.name, _choose(truths, text))
-    elif field.has_presence:
+    elif hasattr(values := getattr(parameters, field.name), "extend"):
+        values.extend(map(float, filter(None, text.split(";"))))
+    else:
         setattr(
             parameters, field.name, int(text) if field.type == field.TYPE_INT32 else float(text)
         )
-    else:
-        getattr(parameters, field.name).extend(map(float, filter(None, text.split(";"))))
 
 
 def parse_spec(spec: str) -> Message:

@@ -1,4 +1,4 @@
-// Scalar arithmetic that gives the same bits on the host and on the device.
+// The element types, and conversions that give the same bits on the host and on the device.
 //
 // Every float operator in this layer is one IEEE operation: the build turns contraction off for
 // both compilers, and fusing is always spelled `fmaf`. Host branches are plain selects, so that
@@ -123,9 +123,6 @@ QUANTD_HD float Nearest(float x) {
 #endif
 }
 
-// The nearest of the codes 0..`top`.
-QUANTD_HD uint32_t NearestCode(float x, float top) { return NearestInt(Clamp(x, 0.0F, top)); }
-
 // A code as a float, without the device's slow conversion unit.
 QUANTD_HD float CodeValue(uint32_t code) { return BitCast<float>(code | 0x4b000000U) - 0x1p23F; }
 
@@ -214,55 +211,6 @@ QUANTD_HD float RoundAs(DType dtype, float x) {
   if (dtype == DType::kF16) return RoundTo<F16>(x);
   return dtype == DType::kBF16 ? RoundTo<BF16>(x) : x;
 }
-
-// `a + b` rounded to odd, so that narrowing the result equals rounding the exact sum once.
-QUANTD_HD float AddToOdd(float a, float b) {
-#ifdef __CUDA_ARCH__
-  const float down = __fadd_rd(a, b);
-  return (BitCast<uint32_t>(down) & 1) != 0 ? down : __fadd_ru(a, b);
-#else
-  const float sum = a + b;
-  const float b_part = sum - a;
-  const float error = (a - (sum - b_part)) + (b - b_part);
-  const auto bits = BitCast<uint32_t>(sum);
-  const uint32_t truncated = bits - ((bits ^ BitCast<uint32_t>(error)) >> 31);
-  return fabsf(error) > 0 ? BitCast<float>(truncated | 1) : sum;
-#endif
-}
-
-// Divides many values by one divisor. The quotient is the IEEE one, except that a quotient below
-// 2^-40, or a zero's sign, may differ: every caller rounds those to the same code.
-//
-// The device has no divide instruction. With the correctly rounded reciprocal at hand, one
-// residual step gives the correctly rounded quotient. Both operands are first scaled by a power of
-// two, which is exact, so that neither the reciprocal nor the residual leaves the normal range.
-class Divider {
- public:
-  Divider() = default;
-  QUANTD_HD explicit Divider(float divisor) : divisor_(divisor) {
-#ifdef __CUDA_ARCH__
-    const float magnitude = fabsf(divisor);
-    gain_ = magnitude < 0x1p-60F ? 0x1p90F : (magnitude > 0x1p60F ? 0x1p-64F : 1.0F);
-    divisor_ *= gain_;
-    reciprocal_ = __frcp_rn(divisor_);
-#endif
-  }
-
-  QUANTD_HD float operator()(float x) const {
-#ifdef __CUDA_ARCH__
-    x *= gain_;
-    const float estimate = x * reciprocal_;
-    return fmaf(fmaf(-estimate, divisor_, x), reciprocal_, estimate);
-#else
-    return x / divisor_;
-#endif
-  }
-
- private:
-  float divisor_ = 1;
-  [[maybe_unused]] float gain_ = 1;
-  [[maybe_unused]] float reciprocal_ = 1;
-};
 
 // FP8 e4m3 (the "fn" kind): saturates at 448, rounds to nearest-even, keeps the sign of zero.
 QUANTD_HD uint32_t EncodeE4M3(float x) {

@@ -1,0 +1,30 @@
+// Tries a scheme on a file or a model, and writes nothing.
+#pragma once
+
+#include "client/convert/error_meter.h"
+#include "client/convert/selection.h"
+
+namespace quantd::convert {
+
+struct TrialLayer {
+  std::string name;
+  int64_t elements = 0;
+  int64_t bytes = 0;
+  Error error = {};
+};
+
+struct Trial {
+  std::string scheme;
+  // The worst first.
+  std::vector<TrialLayer> layers;
+  std::vector<Passed> left;
+  TrialLayer total = {};
+  // With the tensors that are left.
+  int64_t model_bytes = 0;
+};
+
+// `jobs` tensors are measured at a time.
+absl::StatusOr<Trial> Try(const Server& server, const Model& model, const Scheme& scheme,
+                          const Filters& filters, int jobs, Observer& observer);
+
+}  // namespace quantd::convert

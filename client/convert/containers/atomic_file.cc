@@ -1,0 +1,78 @@
+#include "client/convert/containers/atomic_file.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <random>
+
+#include "common/files.h"
+#include "common/status.h"
+
+namespace quantd::convert {
+
+absl::StatusOr<std::unique_ptr<AtomicFile>> AtomicFile::Create(const std::string& path) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  // A rename would put a plain file in the place of a device or a pipe.
+  const fs::file_status existing = fs::status(path, ignored);
+  if (fs::exists(existing) && !fs::is_regular_file(existing)) {
+    return Invalid("cannot write '", path, "': it exists and is not a regular file");
+  }
+  const fs::path parent = fs::path(path).parent_path();
+  const fs::path directory = parent.empty() ? "." : parent;
+  std::unique_ptr<AtomicFile> file(new AtomicFile);
+  file->path_ = path;
+  file->temporary_ = directory / absl::StrCat(".quantctl-", absl::Hex(std::random_device()()));
+  // Giving a nameless file a name goes through /proc.
+  if (fs::exists("/proc/self/fd", ignored)) {
+    file->descriptor_ = open(directory.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
+  }
+  if (file->descriptor_ < 0) {
+    file->descriptor_ = open(file->temporary_.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
+    if (file->descriptor_ < 0) return FileError("create", path);
+    file->named_ = true;
+  }
+  return file;
+}
+
+AtomicFile::~AtomicFile() {
+  if (descriptor_ >= 0) close(descriptor_);
+  if (named_) unlink(temporary_.c_str());
+}
+
+absl::Status AtomicFile::Write(int64_t offset, ByteView bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
+    if (written < 0) return FileError("write", path_);
+    bytes.remove_prefix(written);
+    offset += written;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AtomicFile::Read(int64_t offset, MutableByteView out) const {
+  while (!out.empty()) {
+    const ssize_t count = pread(descriptor_, out.data(), out.size(), offset);
+    if (count < 0) return FileError("read back", path_);
+    if (count == 0)
+      return absl::DataLossError(absl::StrCat("'", path_, "' is shorter than written"));
+    out.remove_prefix(count);
+    offset += count;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AtomicFile::Commit() {
+  if (fsync(descriptor_) != 0) return FileError("write", path_);
+  if (!named_) {
+    const std::string self = absl::StrCat("/proc/self/fd/", descriptor_);
+    named_ = linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) == 0;
+  }
+  if (!named_ || rename(temporary_.c_str(), path_.c_str()) != 0) return FileError("create", path_);
+  named_ = false;
+  return absl::OkStatus();
+}
+
+}  // namespace quantd::convert

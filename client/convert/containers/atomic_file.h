@@ -1,0 +1,35 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "quantd/io.h"
+
+namespace quantd::convert {
+
+// A file that appears at its path whole, on Commit, or not at all. Until then it has no name where
+// the file system allows that, so not even a killed process leaves anything behind.
+class AtomicFile {
+ public:
+  static absl::StatusOr<std::unique_ptr<AtomicFile>> Create(const std::string& path);
+  ~AtomicFile();
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+
+  absl::Status Write(int64_t offset, ByteView bytes);
+  absl::Status Read(int64_t offset, MutableByteView out) const;
+  absl::Status Commit();
+
+ private:
+  AtomicFile() = default;
+
+  std::string path_;
+  std::string temporary_;
+  bool named_ = false;
+  int descriptor_ = -1;
+};
+
+}  // namespace quantd::convert

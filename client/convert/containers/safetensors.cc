@@ -1,0 +1,251 @@
+#include "client/convert/containers/safetensors.h"
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "common/files.h"
+#include "common/status.h"
+
+namespace quantd::convert {
+namespace {
+
+using nlohmann::json;
+
+// The reference reader's limit.
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;
+constexpr const char* kMetadataKey = "__metadata__";
+
+// 0 for an unknown type.
+int64_t BitsOf(const std::string& dtype) {
+  static const std::map<std::string, int64_t> kBits = {
+      {"F4", 4},      {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"BOOL", 8},        {"U8", 8},
+      {"I8", 8},      {"F8_E5M2", 8}, {"F8_E4M3", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8},
+      {"F8_E8M0", 8}, {"I16", 16},    {"U16", 16},    {"F16", 16},        {"BF16", 16},
+      {"I32", 32},    {"U32", 32},    {"F32", 32},    {"I64", 64},        {"U64", 64},
+      {"F64", 64},    {"C64", 64}};
+  const auto found = kBits.find(dtype);
+  return found == kBits.end() ? 0 : found->second;
+}
+
+int64_t BytesOf(const StoredTensor& tensor) {
+  return format::CeilDiv(Elements(tensor.shape) * BitsOf(tensor.dtype), 8);
+}
+
+// What people hand over in the belief that it is a safetensors file.
+const char* Impostor(absl::string_view content) {
+  if (content.empty()) return "it is empty";
+  if (absl::StartsWith(content, "version https://git-lfs")) {
+    return "it is a Git LFS pointer; fetch the real file with `git lfs pull`";
+  }
+  if (absl::StartsWith(content, "GGUF")) return "it is a GGUF file";
+  if (absl::StartsWith(content, "PK\x03\x04") || absl::StartsWith(content, "\x80\x02")) {
+    return "it is a PyTorch pickle or a zip archive";
+  }
+  if (absl::StartsWith(content, "\x93NUMPY")) return "it is a NumPy file";
+  if (absl::StartsWith(content, "<")) return "it is a web page";
+  return "it does not start with a header";
+}
+
+Shape CountsOf(const json& list, const char* field) {
+  Require(list.is_array(), field, " is not a list");
+  Shape counts;
+  for (const json& count : list) {
+    Require(count.is_number_unsigned() && count.get<uint64_t>() <= INT64_MAX, field,
+            " must hold integers that are not negative");
+    counts.push_back(count.get<int64_t>());
+  }
+  return counts;
+}
+
+StoredTensor ParseTensor(const json& entry, ByteView data) {
+  StoredTensor tensor{
+      entry.at("dtype").get<std::string>(), CountsOf(entry.at("shape"), "shape"), {}};
+  const Shape range = CountsOf(entry.at("data_offsets"), "data_offsets");
+  Require(BitsOf(tensor.dtype) != 0, "dtype ", tensor.dtype, " is unknown");
+  Require(range.size() == 2 && range[1] - range[0] == BytesOf(tensor), tensor.dtype, " ",
+          ToString(tensor.shape), " takes ", BytesOf(tensor), " bytes, but data_offsets are ",
+          ToString(range));
+  Require(range[1] <= std::ssize(data), "it ends at byte ", range[1], " of ", data.size(),
+          ": the file is truncated");
+  tensor.bytes = data.subspan(range[0], range[1] - range[0]);
+  return tensor;
+}
+
+json ParseHeader(absl::string_view text) {
+  std::set<std::string> keys;
+  const auto check = [&](int depth, json::parse_event_t event, const json& parsed) {
+    Require(depth < 8, "the header is nested too deeply");
+    // The parser would keep one of the two in silence.
+    if (depth == 1 && event == json::parse_event_t::key) {
+      const auto& key = parsed.get_ref<const std::string&>();
+      Require(keys.insert(key).second, "the header names '", key, "' twice");
+    }
+    return true;
+  };
+  json header = json::parse(text.begin(), text.end(), check, false);
+  Require(header.is_object(), "the header is not a JSON object");
+  return header;
+}
+
+void Parse(ByteView content, SafetensorsFile& file) {
+  const absl::string_view text(reinterpret_cast<const char*>(content.data()), content.size());
+  const uint64_t length = text.size() > 8 ? format::LoadAligned<uint64_t>(text.data()) : UINT64_MAX;
+  Require(length <= kMaxHeaderBytes, "not a safetensors file: ", Impostor(text));
+  Require(length <= text.size() - 8, "the header needs ", length + 8, " bytes of ", text.size(),
+          ": the file is truncated");
+  const json header = ParseHeader(text.substr(8, length));
+  for (auto entry = header.begin(); entry != header.end(); ++entry) {
+    try {
+      if (entry.key() != kMetadataKey) {
+        file.tensors[entry.key()] = ParseTensor(*entry, content.subspan(8 + length));
+      } else if (!entry->is_null()) {
+        file.metadata = entry->get<Metadata>();
+      }
+    } catch (const std::exception& error) {
+      Reject("'", entry.key(), "': ", error.what());
+    }
+  }
+}
+
+}  // namespace
+
+StoredTensor StoredTensor::Of(const TensorInfo& info, ByteView bytes) {
+  return {absl::AsciiStrToUpper(std::string(Name(info.dtype))), info.shape, bytes};
+}
+
+std::optional<TensorInfo> StoredTensor::info() const {
+  const auto known = Checked([&] { return DTypeNamed(absl::AsciiStrToLower(dtype)); });
+  return known.ok() ? std::optional(TensorInfo{*known, shape}) : std::nullopt;
+}
+
+absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::string& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) return FileError("open", path);
+  const absl::Cleanup closer = [descriptor] { close(descriptor); };
+  struct stat status{};
+  if (fstat(descriptor, &status) != 0) return FileError("open", path);
+  if (!S_ISREG(status.st_mode)) {
+    return Invalid("'", path, "' is ",
+                   S_ISDIR(status.st_mode) ? "a directory" : "a pipe or a device",
+                   ", not a safetensors file");
+  }
+  SafetensorsFile file{path, {}, {}, nullptr};
+  const auto size = static_cast<size_t>(status.st_size);
+  if (size > 0) {
+    void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    if (address == MAP_FAILED) return FileError("map", path);
+    file.mapping.reset(address, [size](void* mapped) { munmap(mapped, size); });
+  }
+  const ByteView content(static_cast<const uint8_t*>(file.mapping.get()), size);
+  QUANTD_RETURN_IF_ERROR(Annotate(Checked([&] { Parse(content, file); }), path));
+  return file;
+}
+
+const StoredTensor* SafetensorsFile::Find(const std::string& key) const {
+  const auto found = tensors.find(key);
+  return found == tensors.end() ? nullptr : &found->second;
+}
+
+absl::StatusOr<TensorView> SafetensorsFile::View(const std::string& key) const {
+  const StoredTensor* tensor = Find(key);
+  if (tensor == nullptr) return Invalid(path, " has no tensor '", key, "'");
+  const std::optional<TensorInfo> info = tensor->info();
+  if (!info) return Invalid(path, ": '", key, "' has the unsupported dtype ", tensor->dtype);
+  return TensorView{*info, tensor->bytes};
+}
+
+absl::Status SafetensorsWriter::Declare(const std::string& key, const StoredTensor& tensor) {
+  if (entries_.emplace(key, Entry{tensor, BytesOf(tensor)}).second) return absl::OkStatus();
+  return Invalid("the output would have two tensors named '", key, "'");
+}
+
+absl::Status SafetensorsWriter::DeclareRagged(const std::string& key, const TensorInfo& most) {
+  QUANTD_RETURN_IF_ERROR(Declare(key, StoredTensor::Of(most)));
+  entries_.at(key).ragged = true;
+  return absl::OkStatus();
+}
+
+// The format allows no gaps, and readers like aligned tensors, so wider types come first. Ragged
+// tensors grow outwards from the others: i64 into the header's padding, and u8 past the end.
+absl::Status SafetensorsWriter::Begin(Metadata metadata) {
+  metadata_ = std::move(metadata);
+  std::vector<Entry*> fixed;
+  int64_t ragged_bytes = 0;
+  for (auto& [key, entry] : entries_) {
+    if (entry.ragged) {
+      ragged_bytes += entry.bytes;
+    } else {
+      fixed.push_back(&entry);
+    }
+  }
+  std::stable_sort(fixed.begin(), fixed.end(), [](const Entry* a, const Entry* b) {
+    return BitsOf(a->tensor.dtype) > BitsOf(b->tensor.dtype);
+  });
+  // With the longest offsets that there can be.
+  const int64_t header_bytes = std::ssize(Header(-(int64_t{1} << 60)));
+  fixed_begin_ = format::RoundUp(8 + header_bytes + ragged_bytes, 8);
+  if (fixed_begin_ > static_cast<int64_t>(kMaxHeaderBytes)) {
+    return Invalid("the header of '", path_, "' would pass the format's limit of 100 MB");
+  }
+  fixed_end_ = fixed_begin_;
+  for (Entry* entry : fixed) entry->position = std::exchange(fixed_end_, fixed_end_ + entry->bytes);
+  QUANTD_ASSIGN_OR_RETURN(file_, AtomicFile::Create(path_));
+  return absl::OkStatus();
+}
+
+absl::Status SafetensorsWriter::Write(const std::string& key, int64_t offset, ByteView bytes) {
+  Entry& entry = entries_.at(key);
+  if (!entry.ragged) return file_->Write(entry.position + offset, bytes);
+  entry.kept.resize(std::max(entry.kept.size(), offset + bytes.size()));
+  std::copy(bytes.begin(), bytes.end(), entry.kept.begin() + offset);
+  return absl::OkStatus();
+}
+
+absl::Status SafetensorsWriter::Read(const std::string& key, int64_t offset,
+                                     MutableByteView out) const {
+  return file_->Read(entries_.at(key).position + offset, out);
+}
+
+absl::Status SafetensorsWriter::Commit() {
+  int64_t begin = fixed_begin_;
+  int64_t end = fixed_end_;
+  for (auto& [key, entry] : entries_) {
+    if (entry.ragged) {
+      const int64_t width = BitsOf(entry.tensor.dtype) / 8;
+      entry.bytes = std::ssize(entry.kept);
+      entry.tensor.shape = {entry.bytes / width};
+      entry.tensor.bytes = entry.kept;
+      entry.position = width == 8 ? begin -= entry.bytes : std::exchange(end, end + entry.bytes);
+    }
+    QUANTD_RETURN_IF_ERROR(file_->Write(entry.position, entry.tensor.bytes));
+  }
+  std::string header(8, '\0');
+  format::StoreAligned(header.data(), static_cast<uint64_t>(begin - 8));
+  header += Header(begin);
+  header.resize(begin, ' ');
+  QUANTD_RETURN_IF_ERROR(file_->Write(0, AsBytes(header)));
+  return file_->Commit();
+}
+
+std::string SafetensorsWriter::Header(int64_t data_start) const {
+  json header = json::object();
+  if (!metadata_.empty()) header[kMetadataKey] = metadata_;
+  for (const auto& [key, entry] : entries_) {
+    const int64_t offset = entry.position - data_start;
+    header[key] = {{"dtype", entry.tensor.dtype},
+                   {"shape", entry.tensor.shape},
+                   {"data_offsets", {offset, offset + entry.bytes}}};
+  }
+  return header.dump();
+}
+
+}  // namespace quantd::convert

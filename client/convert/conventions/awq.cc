@@ -1,0 +1,29 @@
+// AWQ's gemm packing, which is only read.
+#include "client/convert/conventions/qweight.h"
+
+namespace quantd::convert {
+namespace {
+
+class AwqFiles : public QweightFiles {
+ public:
+  bool Defines(const Scheme& scheme) const override { return IsAnyOf<Awq>(scheme); }
+
+  Recognized Read(const Inspector& file, const std::string& name,
+                  const std::string& /*key*/) const override {
+    const int64_t cols = file.Matrix(Sibling(name, "qweight")).shape[0];
+    const TensorInfo scales = file.Matrix(Sibling(name, "scales"));
+    const Awq* hint = file.Hint<Awq>();
+    const int stated = hint != nullptr ? hint->group : file.Config().value("group_size", 0);
+    return {
+        {Awq{GroupSize(stated, cols, scales.shape[0])}, {scales.dtype, {scales.shape[1], cols}}}};
+  }
+};
+
+}  // namespace
+
+const Convention& AwqConvention() {
+  static const AwqFiles kConvention;
+  return kConvention;
+}
+
+}  // namespace quantd::convert

@@ -1,0 +1,220 @@
+#include "client/convert/model.h"
+
+#include <absl/strings/match.h>
+#include <absl/strings/str_join.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "client/convert/containers/json.h"
+#include "client/convert/conventions/record.h"
+#include "common/files.h"
+#include "common/status.h"
+
+namespace quantd::convert {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr const char* kLfsPointer = "version https://git-lfs";
+
+absl::Status LfsError(const std::string& path) {
+  return Invalid(path, " is a Git LFS pointer; fetch the real file with `git lfs pull`");
+}
+
+bool EndsWithAny(const std::string& name, std::initializer_list<const char*> suffixes) {
+  return std::ranges::any_of(suffixes, [&](const char* one) { return absl::EndsWith(name, one); });
+}
+
+bool IsPickle(const std::string& name) {
+  return EndsWithAny(name, {".bin", ".pt", ".pth", ".ckpt"});
+}
+
+bool HoldsWeights(const std::string& name) {
+  return IsPickle(name) ||
+         EndsWithAny(name, {".safetensors", ".gguf", ".h5", ".msgpack", ".ot", ".onnx",
+                            ".onnx_data", ".tflite", ".npz", ".index.json"});
+}
+
+absl::StatusOr<json> ReadObject(const std::string& path, std::string& text) {
+  QUANTD_ASSIGN_OR_RETURN(text, ReadText(path));
+  if (absl::StartsWith(text, kLfsPointer)) return LfsError(path);
+  try {
+    json object = json::parse(text, [](int depth, json::parse_event_t /*event*/, json& /*value*/) {
+      Require(depth < 64, "it is nested too deeply");
+      return true;
+    });
+    if (object.is_object()) return object;
+    return Invalid(path, " is not a JSON object");
+  } catch (const std::exception& error) {
+    return Invalid(path, " is not valid JSON: ", error.what());
+  }
+}
+
+absl::StatusOr<ModelConfig> ReadConfig(const fs::path& directory) {
+  ModelConfig config;
+  QUANTD_ASSIGN_OR_RETURN(json object, ReadObject(directory / kConfigName, config.text));
+  if (object["model_type"].is_string()) config.architecture.model_type = object["model_type"];
+  if (object["vocab_size"].is_number_integer())
+    config.architecture.vocab_size = object["vocab_size"];
+  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+    if (object["dtype"] == TorchName(dtype) || object["torch_dtype"] == TorchName(dtype)) {
+      config.dtype = dtype;
+    }
+  }
+  config.quantized = !object["quantization_config"].empty() || !object["quantization"].empty();
+  return config;
+}
+
+// Each shard's name, with the tensors that the index promises to be there.
+using Promises = std::map<std::string, std::vector<std::string>>;
+
+absl::StatusOr<Promises> ReadIndex(const std::string& path) {
+  std::string text;
+  QUANTD_ASSIGN_OR_RETURN(json index, ReadObject(path, text));
+  const json& map = index["weight_map"];
+  if (!map.is_object() || map.empty()) return Invalid(path, " has no weight_map");
+  Promises promises;
+  for (auto entry = map.begin(); entry != map.end(); ++entry) {
+    if (!entry->is_string()) return Invalid(path, ": '", entry.key(), "' has no shard's name");
+    const auto& shard = entry->get_ref<const std::string&>();
+    // By the name alone: the shard may be a link into a cache.
+    const fs::path name(shard);
+    if (name.is_absolute() || std::ranges::count(name, "..") > 0 ||
+        absl::StrContains(shard, '\0')) {
+      return Invalid(path, ": the shard ", Quoted(shard), " leaves the model's directory");
+    }
+    promises[name.lexically_normal()].push_back(entry.key());
+  }
+  return promises;
+}
+
+absl::StatusOr<Promises> FindShards(const std::string& path, const std::set<std::string>& names) {
+  // As transformers does, a single file comes before an index.
+  if (names.contains("model.safetensors")) return Promises{{"model.safetensors", {}}};
+  if (names.contains(kIndexName)) return ReadIndex(fs::path(path) / kIndexName);
+  std::vector<std::string> found;
+  std::ranges::copy_if(names, std::back_inserter(found),
+                       [](const auto& name) { return absl::EndsWith(name, ".safetensors"); });
+  if (found.size() == 1 && !absl::StrContains(found[0], "-of-")) return Promises{{found[0], {}}};
+  if (!found.empty())
+    return Invalid(path, " has ", absl::StrJoin(found, ", "), ", but no ", kIndexName);
+  for (const std::string& name : names) {
+    if (absl::EndsWith(name, ".gguf")) {
+      return Invalid(path, " has only the GGUF file ", name, "; use the model's safetensors files");
+    }
+    if (IsPickle(name)) {
+      return Invalid(path, " has only the PyTorch pickle ", name,
+                     ", which could run code; convert it to safetensors first");
+    }
+  }
+  if (names.contains("snapshots")) {
+    return Invalid(path, " is a cache of revisions; name one of the directories in its snapshots/");
+  }
+  return Invalid(path, " has no safetensors file");
+}
+
+absl::Status AddShard(Model& model, const std::string& name,
+                      const std::vector<std::string>& promised) {
+  const fs::path path = fs::path(model.path) / name;
+  if (std::error_code ignored; !fs::exists(path, ignored)) {
+    return absl::NotFoundError(
+        absl::StrCat("the shard '", path.string(), "' is missing",
+                     fs::is_symlink(path, ignored) ? ": its link is broken" : ""));
+  }
+  QUANTD_ASSIGN_OR_RETURN(SafetensorsFile shard, SafetensorsFile::Open(path));
+  for (const std::string& key : promised) {
+    if (shard.Find(key) == nullptr)
+      return Invalid(shard.path, " lacks '", key, "', which the index puts there");
+  }
+  for (const auto& [key, tensor] : shard.tensors) {
+    if (!model.shard_of.emplace(key, model.shards.size()).second) {
+      return Invalid("'", key, "' is in both ", model.shards[model.shard_of[key]].path, " and ",
+                     shard.path);
+    }
+    model.file.tensors[key] = tensor;
+  }
+  model.shards.push_back(std::move(shard));
+  return absl::OkStatus();
+}
+
+absl::Status MergeMetadata(Model& model) {
+  Record record;
+  for (const SafetensorsFile& shard : model.shards) {
+    QUANTD_ASSIGN_OR_RETURN(Record part, ReadRecord(shard));
+    record.merge(part);
+    model.file.metadata.insert(shard.metadata.begin(), shard.metadata.end());
+  }
+  model.file.metadata = WithRecord(model.file.metadata, record);
+  return absl::OkStatus();
+}
+
+// Now, and not after hours of work on the weights.
+absl::Status CheckCompanion(const fs::path& path) {
+  if (std::error_code ignored; !fs::is_regular_file(path, ignored)) {
+    return Invalid("'", path.string(), "' is a broken link, or not a regular file");
+  }
+  std::string start(std::strlen(kLfsPointer), '\0');
+  std::ifstream(path).read(start.data(), std::ssize(start));
+  const std::string name = path.filename();
+  const bool needed = EndsWithAny(name, {".json", ".model", ".txt", ".tiktoken"});
+  return needed && start == kLfsPointer ? LfsError(path) : absl::OkStatus();
+}
+
+absl::Status OpenDirectory(Model& model) {
+  std::set<std::string> names;
+  std::error_code error;
+  for (const auto& entry : fs::directory_iterator(model.path, error)) {
+    if (const std::string name = entry.path().filename(); name[0] != '.') names.insert(name);
+  }
+  if (error) return Invalid("cannot list '", model.path, "': ", error.message());
+  QUANTD_ASSIGN_OR_RETURN(const Promises promises, FindShards(model.path, names));
+  for (const auto& [name, promised] : promises)
+    QUANTD_RETURN_IF_ERROR(AddShard(model, name, promised));
+  if (!names.contains(kConfigName)) {
+    return Invalid(model.path, " has no ", kConfigName,
+                   ", so it is not a whole model; name a safetensors file to convert that alone");
+  }
+  QUANTD_ASSIGN_OR_RETURN(model.config, ReadConfig(model.path));
+  // Other libraries' settings are looked for beside this path.
+  model.file.path = fs::path(model.path) / "";
+  for (const std::string& name : names) {
+    if (promises.contains(name) || name == kConfigName || name == kIndexName) continue;
+    const fs::path path = fs::path(model.path) / name;
+    const bool other = HoldsWeights(name) || fs::is_directory(path, error);
+    if (!other) QUANTD_RETURN_IF_ERROR(CheckCompanion(path));
+    (other ? model.others : model.companions).push_back(name);
+  }
+  return MergeMetadata(model);
+}
+
+}  // namespace
+
+absl::StatusOr<Model> Model::Open(const std::string& path) {
+  Model model;
+  model.path = path;
+  if (std::error_code ignored; fs::is_directory(path, ignored)) {
+    QUANTD_RETURN_IF_ERROR(OpenDirectory(model));
+    return model;
+  }
+  QUANTD_ASSIGN_OR_RETURN(model.file, SafetensorsFile::Open(path));
+  for (const auto& tensor : model.file.tensors) model.shard_of[tensor.first] = 0;
+  model.shards = {model.file};
+  return model;
+}
+
+void Forget(ByteView mapped) {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t skip = -reinterpret_cast<uintptr_t>(mapped.data()) % page;
+  if (mapped.size() < skip + page) return;
+  madvise(const_cast<uint8_t*>(mapped.data()) + skip, (mapped.size() - skip) / page * page,
+          MADV_DONTNEED);
+}
+
+}  // namespace quantd::convert

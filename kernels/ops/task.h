@@ -1,0 +1,89 @@
+// Tasks: what a backend's kernels run. Each is bound to a device's memory.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+#include "kernels/format/fault.h"
+#include "kernels/format/storage.h"
+#include "quantd/format/method.h"
+
+namespace quantd::ops {
+
+struct QuantizeTask {
+  format::Matrix out;
+  const void* values = nullptr;
+  Method method = {};
+};
+
+struct DequantizeTask {
+  format::Matrix in;
+  void* values = nullptr;
+};
+
+// The dense side of a matmul: y[m, n] = sum over k of x[m, k] * w(n, k), plus bias[n].
+struct Dense {
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  const void* x = nullptr;
+  // Only when `x` is i8.
+  const float* x_stats = nullptr;
+  const void* bias = nullptr;
+  void* y = nullptr;
+  DType x_dtype = DType::kF32;
+  DType bias_dtype = DType::kF32;
+  DType y_dtype = DType::kF32;
+
+  QUANTD_HD float Biased(int64_t col, float sum) const {
+    return bias == nullptr ? sum : sum + format::LoadAs(bias_dtype, bias, col);
+  }
+  QUANTD_HD void operator()(int64_t row, int64_t col, float sum) const {
+    format::StoreAs(y_dtype, y, row * n + col, Biased(col, sum));
+  }
+};
+
+struct MatmulTask {
+  format::Matrix weights;
+  bool transpose = true;
+  Dense dense;
+  // What a PrepackTask made of the weights, if the backend asked for one.
+  const void* packed = nullptr;
+};
+
+// An int32 cannot overflow within this many products of two int8 values.
+inline constexpr int64_t kInt8SafeDepth = (int64_t{1} << 17) - 1;
+
+// Whether a matmul runs in integers. Int8 weights stored as [K, N] are scaled along K, which rules
+// that out: they are decoded like any other format's.
+inline bool IsInt8Layer(const MatmulTask& task) {
+  return task.transpose && std::holds_alternative<Int8>(task.weights.scheme);
+}
+
+// Rewrites weights, once, into the layout that a backend's matmul prefers.
+struct PrepackTask {
+  format::Matrix weights;
+  void* packed = nullptr;
+};
+
+using Task = std::variant<QuantizeTask, DequantizeTask, MatmulTask, PrepackTask>;
+
+// These run in order, so each may use all of `scratch`.
+struct TaskList {
+  std::vector<Task> tasks;
+  void* scratch = nullptr;
+};
+
+// What memory a backend's kernels need. Neither call reads through a pointer that it is given.
+class Sizer {
+ public:
+  virtual ~Sizer() = default;
+
+  virtual int64_t ScratchBytes(const Task& task) const = 0;
+  // What a PrepackTask writes, for matmuls of these weights with an `x` of that type. 0 if they
+  // read the weights as they are stored.
+  virtual int64_t PackedBytes(const format::Matrix& weights, bool transpose, DType x) const = 0;
+};
+
+}  // namespace quantd::ops

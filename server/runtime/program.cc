@@ -1,0 +1,102 @@
+#include "server/runtime/program.h"
+
+#include <algorithm>
+
+namespace quantd::server {
+
+Program::Program(Operation operation)
+    : operation_(std::move(operation)),
+      operands_(ops::Describe(operation_)),
+      constants_(format::Tables(subject().scheme)) {}
+
+Program::Program(const ResidentMatmulOp& op, const WeightsLayout& weights)
+    : operation_(ops::FullMatmul(weights.info, op)),
+      operands_(ops::Describe(weights.info, op)),
+      weights_(&weights),
+      // Where the matmul is whole, as with outliers, each row depends on the others.
+      joinable_(!op.reproducible && !op.bias && !operands_.whole) {}
+
+Program::Program(const PutWeightsOp& op, const WeightsLayout& weights)
+    : operation_(ops::QuantizeFor(op.weights)),
+      operands_(ops::Describe(op)),
+      weights_(&weights),
+      constants_(weights.tables),
+      puts_(true),
+      runs_operation_(op.quantize) {}
+
+int64_t Program::OffsetOf(const ops::Operand& operand) const {
+  return std::ranges::find(weights_->items, operand.part.name, &WeightsLayout::Item::name)->offset;
+}
+
+std::optional<int64_t> Program::constants_offset() const {
+  return puts_ ? std::optional(weights_->tables_offset) : std::nullopt;
+}
+
+bool Program::JoinsWith(const Program& other) const {
+  const auto dtype = [](const ops::Operand& operand) { return operand.part.tensor.dtype; };
+  return joinable_ && other.joinable_ && weights_ == other.weights_ &&
+         std::ranges::equal(operands_.inputs, other.operands_.inputs, {}, dtype, dtype) &&
+         std::ranges::equal(operands_.outputs, other.operands_.outputs, {}, dtype, dtype);
+}
+
+bool Program::computes() const { return runs_operation_ || weights_->packed_bytes > 0; }
+
+std::vector<ops::Task> Program::Bind(ops::Piece piece, const Memory& memory,
+                                     format::ScratchArena& intermediates) const {
+  ops::Bindings at;
+  at.tables = memory.constants != nullptr ? memory.constants : constants_.data();
+  at.packed = memory.workspace;
+  if (weights_ != nullptr) weights_->Bind(memory.weights, at);
+  // Last, since a caller's operand takes the place of a resident one of the same name.
+  at.Add(memory.operands);
+  std::vector<ops::Task> tasks;
+  if (runs_operation_) tasks = ops::Tasks(operation_, operands_, piece, at, intermediates);
+  if (puts_ && weights_->packed_bytes > 0) {
+    tasks.emplace_back(ops::PrepackTask{weights_->MatrixAt(at), at.packed});
+  }
+  return tasks;
+}
+
+std::optional<ops::MatmulTask> Program::OwnMatmul(const Memory& memory) const {
+  if (weights_ != nullptr) return std::nullopt;
+  format::ScratchArena unused;
+  for (const ops::Task& task : Bind({0, operands_.units}, memory, unused)) {
+    if (const auto* matmul = std::get_if<ops::MatmulTask>(&task)) return *matmul;
+  }
+  return std::nullopt;
+}
+
+int64_t Program::WorkspaceBytes(const ops::Sizer& sizer) const {
+  const std::optional<ops::MatmulTask> matmul = OwnMatmul({});
+  return matmul ? sizer.PackedBytes(matmul->weights, matmul->transpose, matmul->dense.x_dtype) : 0;
+}
+
+ops::TaskList Program::Setup(const Memory& memory) const {
+  const std::optional<ops::MatmulTask> matmul = OwnMatmul(memory);
+  if (!matmul) return {};
+  return {{ops::PrepackTask{matmul->weights, memory.workspace}}};
+}
+
+// Scratch holds the intermediates, and then what the kernels need for themselves.
+int64_t Program::ScratchBytes(const ops::Sizer& sizer, ops::Piece piece) const {
+  format::ScratchArena intermediates;
+  int64_t most = 0;
+  for (const ops::Task& task : Bind(piece, {}, intermediates)) {
+    most = std::max(most, sizer.ScratchBytes(task));
+  }
+  return intermediates.used() + most;
+}
+
+ops::TaskList Program::Tasks(ops::Piece piece, const Memory& memory) const {
+  format::ScratchArena intermediates(memory.scratch);
+  return {Bind(piece, memory, intermediates), intermediates.Scratch<uint8_t>(0)};
+}
+
+std::span<const uint8_t> Trimmed(const Part& part, std::span<const uint8_t> bytes) {
+  if (!part.ragged) return bytes;
+  size_t end = 0;
+  while (end < bytes.size() && format::LoadAligned<int64_t>(&bytes[end]) >= 0) end += 8;
+  return bytes.first(end);
+}
+
+}  // namespace quantd::server

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "kernels/ops/resident.h"
+#include "server/runtime/weights_layout.h"
+
+namespace quantd::server {
+
+// Where a device has what one piece of a program needs. All null, it serves to size the piece.
+struct Memory {
+  // Each operand that is not resident, at the piece's own stretch of it.
+  ops::Bindings operands = {};
+  // The start of the resident weights' allocation.
+  uint8_t* weights = nullptr;
+  // A copy of Program::constants, unless those are resident.
+  const void* constants = nullptr;
+  // Program::WorkspaceBytes that last as long as the operation.
+  void* workspace = nullptr;
+  // Program::ScratchBytes for this piece alone.
+  void* scratch = nullptr;
+};
+
+// An operation as a device runs it: Setup once, when the whole operands are in place, and then
+// Tasks for each piece, in any order. It knows nothing of how bytes arrive, or of other operations.
+class Program {
+ public:
+  // These throw FormatError. The layout must outlive the program.
+  explicit Program(Operation operation);
+  Program(const ResidentMatmulOp& op, const WeightsLayout& weights);
+  // Fills the weights' memory. Its outputs are all that they store, read back.
+  Program(const PutWeightsOp& op, const WeightsLayout& weights);
+
+  // Those that cross to the device and back.
+  const ops::Operands& operands() const { return operands_; }
+  const QuantizedInfo& subject() const { return Subject(operation_); }
+  // Of a resident operand, in the weights' allocation.
+  int64_t OffsetOf(const ops::Operand& operand) const;
+
+  // Bytes that the kernels read besides the operands.
+  const std::vector<uint8_t>& constants() const { return constants_; }
+  // Set if they are resident: where, in the weights' allocation, they are to be stored.
+  std::optional<int64_t> constants_offset() const;
+
+  // Whether the units of programs like this one can be joined into one piece, and whether `other`
+  // is like it. Their weights must be the same.
+  bool joinable() const { return joinable_; }
+  bool JoinsWith(const Program& other) const;
+
+  // Whether there is anything to run.
+  bool computes() const;
+  // With none, there is no Setup.
+  int64_t WorkspaceBytes(const ops::Sizer& sizer) const;
+  int64_t ScratchBytes(const ops::Sizer& sizer, ops::Piece piece) const;
+
+  ops::TaskList Setup(const Memory& memory) const;
+  ops::TaskList Tasks(ops::Piece piece, const Memory& memory) const;
+
+  // For an operand that is `checked`: its bytes from `offset` on. Throws FormatError.
+  void Check(int64_t offset, std::span<const uint8_t> bytes) const {
+    format::CheckContent(subject(), offset, bytes);
+  }
+
+ private:
+  std::vector<ops::Task> Bind(ops::Piece piece, const Memory& memory,
+                              format::ScratchArena& intermediates) const;
+  // The program's matmul, if the weights of that come with the operation.
+  std::optional<ops::MatmulTask> OwnMatmul(const Memory& memory) const;
+
+  Operation operation_;
+  ops::Operands operands_;
+  const WeightsLayout* weights_ = nullptr;
+  std::vector<uint8_t> constants_;
+  bool puts_ = false;
+  bool runs_operation_ = true;
+  bool joinable_ = false;
+};
+
+// The bytes of an output that its caller gets. A ragged part is filled up with negative entries.
+std::span<const uint8_t> Trimmed(const Part& part, std::span<const uint8_t> bytes);
+
+}  // namespace quantd::server

@@ -1,0 +1,113 @@
+// Programs and handles, with no engine around them.
+#include "server/runtime/handle.h"
+#include "server/runtime/program.h"
+#include "tests/support/requests.h"
+#include "tests/support/tensors.h"
+
+namespace quantd::test {
+namespace {
+
+struct FixedSizer : ops::Sizer {
+  int64_t ScratchBytes(const ops::Task& task) const override { return 256 * (1 + task.index()); }
+  int64_t PackedBytes(const format::Matrix& weights, bool /*transpose*/, DType x) const override {
+    return x == weights.dtype ? weights.storage.elements() : 0;
+  }
+};
+
+std::string RolesOf(const ops::Operands& operands) {
+  std::string text;
+  for (const auto* list : {&operands.inputs, &operands.outputs}) {
+    for (const auto& [part, role, checked] : *list) {
+      const std::array names = {"streamed", "whole", "resident"};
+      text += part.name + (checked ? ":checked:" : ":") + names.at(static_cast<size_t>(role)) + " ";
+    }
+  }
+  return text;
+}
+
+const TensorInfo& Weights16() {
+  static const TensorInfo kInfo{DType::kF16, {8, 128}};
+  return kInfo;
+}
+
+TEST(Program, OperandsHaveRoles) {
+  const QuantizedInfo ordered{Int4{.g_idx = true}, Weights16()};
+  const TensorInfo x{DType::kF16, {2, 128}};
+  EXPECT_EQ(RolesOf(ops::Describe(DequantizeOp{ordered})),
+            "codes:streamed scales:streamed g_idx:checked:whole values:streamed ");
+  EXPECT_EQ(RolesOf(ops::Describe(MatmulOp{ordered, x, true, DType::kF32})),
+            "codes:whole scales:whole g_idx:checked:whole bias:whole x:streamed y:streamed ");
+  const WeightsInfo weights{{Int8{}, Weights16()}, true, DType::kF32};
+  EXPECT_EQ(RolesOf(ops::Describe(PutWeightsOp{weights, true})),
+            "bias:resident values:streamed codes:resident stats:resident bias:resident ");
+  EXPECT_EQ(RolesOf(ops::Describe(weights, {"", x})), "x:streamed y:streamed ");
+  EXPECT_EQ(RolesOf(ops::Describe(weights, {"", x, DType::kF16})),
+            "bias:whole x:streamed y:streamed ");
+}
+
+TEST(Program, APutIsAListOfTasksThatShareScratch) {
+  const PutWeightsOp put{{{Nf4{}, Weights16()}}, true};
+  const server::WeightsLayout layout(put.weights, FixedSizer());
+  const server::Program program(put, layout);
+  std::vector<uint8_t> weights(layout.bytes);
+  const ops::TaskList list = program.Tasks({0, 16}, {.weights = weights.data()});
+  ASSERT_EQ(list.tasks.size(), 2);
+  const auto& prepack = std::get<ops::PrepackTask>(list.tasks[1]);
+  EXPECT_EQ(std::get<ops::QuantizeTask>(list.tasks[0]).out.storage.parts,
+            prepack.weights.storage.parts);
+  EXPECT_EQ(prepack.packed, weights.data() + layout.packed_offset);
+  EXPECT_EQ(layout.packed_bytes, 1024);
+  EXPECT_EQ(program.ScratchBytes(FixedSizer(), {0, 16}), FixedSizer().ScratchBytes(prepack));
+}
+
+TEST(Program, OnlyWeightsThatComeWithAMatmulNeedSetup) {
+  const auto workspace = [](const Operation& op) {
+    return server::Program(op).WorkspaceBytes(FixedSizer());
+  };
+  const QuantizedInfo info{Affine{}, Weights16()};
+  EXPECT_EQ(workspace(MatmulOp{info, Weights16()}), 1024);
+  EXPECT_EQ(workspace(MatmulOp{info, {DType::kF32, {1, 128}}}), 0);
+  EXPECT_EQ(workspace(DequantizeOp{info}), 0);
+}
+
+// What a later release might make of a scheme.
+struct LaterAffine {
+  static constexpr std::string_view kName = "affine";
+
+  Affine released;
+  int clip = 0;
+
+  void Fields(auto&& field) {
+    released.Fields(field);
+    field("clip", clip);
+  }
+};
+
+TEST(StatedFields, ANewFieldChangesAHandleOnlyWhenItIsUsed) {
+  EXPECT_EQ(server::SchemePreamble(Affine{}), "affine bits=4 group=64 recipe=0");
+  EXPECT_EQ(server::SchemePreamble(LaterAffine{}), server::SchemePreamble(Affine{}));
+  EXPECT_EQ(server::SchemePreamble(LaterAffine{.released = {}, .clip = 3}),
+            "affine bits=4 group=64 recipe=0 clip=3");
+}
+
+// The Python client sends whatever a SPEC states, and relies on Protocol Buffers to drop a 0.
+TEST(StatedFields, TheSchemaAgreesWithEveryScheme) {
+  for (Scheme scheme : format::AllSchemes()) {
+    const auto* message =
+        v1::Scheme::descriptor()->FindFieldByName(std::string(Name(scheme)))->message_type();
+    int count = 0;
+    const auto check = [&]<class T>(std::string_view name, const T& standard) {
+      const auto* field = message->FindFieldByName(std::string(name));
+      ASSERT_NE(field, nullptr) << name;
+      ++count;
+      EXPECT_TRUE(format::AlwaysStated(Name(scheme), name) ||
+                  (standard == T{} && !field->has_presence()))
+          << name;
+    };
+    std::visit([&](auto& chosen) { chosen.Fields(check); }, scheme);
+    EXPECT_EQ(count, message->field_count()) << Name(scheme);
+  }
+}
+
+}  // namespace
+}  // namespace quantd::test
