@@ -21,12 +21,12 @@ class Waker {
   // The function is not running when this returns, and never runs again.
   void Detach() {
     const Lock lock(mutex_);
-    wake_ ABSL_GUARDED_BY(mutex_) = nullptr;
+    wake_ = nullptr;
   }
 
  private:
   Mutex mutex_;
-  std::function<void()> wake_;
+  std::function<void()> wake_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace quantd::server

@@ -11,6 +11,7 @@
 #include "server/backend/slot_pool.h"
 #include "server/engine/execution.h"
 #include "server/engine/plan.h"
+#include "server/engine/weights.h"
 
 namespace quantd::server {
 

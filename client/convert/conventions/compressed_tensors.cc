@@ -68,7 +68,7 @@ class CompressedTensorsFiles : public Convention {
   }
 
   std::optional<std::string> Marks(const Inspector& file, const std::string& key) const override {
-    const std::string name(absl::StripSuffix(key, "_packed"));
+    std::string name(absl::StripSuffix(key, "_packed"));
     if (name != key && file.Has(name + "_scale")) return name;
     const bool scaled = file.Has(key + "_scale") || file.Has(key + "_scale_inv");
     if (file.TypeOf(key) == "F8_E4M3" && scaled) return key;
