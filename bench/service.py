@@ -19,6 +19,7 @@ from typing import Any
 
 import grpc
 import numpy as np
+from serving import serving
 
 import quantd
 from quantd._channels import OPTIONS
@@ -39,22 +40,6 @@ def _rate(size: int, work: Callable[[], object]) -> float:
         work()
         seconds.append(time.perf_counter() - start)
     return size / statistics.median(seconds[1:]) / 1e9
-
-
-@contextlib.contextmanager
-def _serving(command: list[str], pattern: str) -> Iterator[str]:
-    """Runs a server, and gives its address once its output has the port."""
-    with tempfile.NamedTemporaryFile("r") as log, Path(log.name).open("w") as output:
-        server = subprocess.Popen(command, stdout=output, stderr=output)
-        try:
-            while not (found := re.search(pattern, text := Path(log.name).read_text())):
-                if server.poll() is not None:
-                    sys.exit(text)
-                time.sleep(0.05)
-            yield f"127.0.0.1:{found[1]}"
-        finally:
-            server.terminate()
-            server.wait()
 
 
 def _python_client(bare: str, address: str, values: Any, connections: int) -> Figures:
@@ -128,8 +113,8 @@ def main() -> None:
         command = [str(arguments.bin / "quantd"), f"--backend={arguments.backend}"]
         command += ["--listen=127.0.0.1:0", "--metrics_listen=", f"--unix_socket={socket}"]
         command += [f"--shared_memory_mib={3 * mib}"]
-        address = stack.enter_context(_serving(command, r"listening on 127.0.0.1:(\d+)\n"))
-        bare = stack.enter_context(_serving([str(wire)], r"^(\d+)\n"))
+        address = stack.enter_context(serving(command, r"listening on 127.0.0.1:(\d+)\n"))
+        bare = stack.enter_context(serving([str(wire)], r"^(\d+)\n"))
         lines = subprocess.check_output(
             [wire, bare, address, f"unix:{socket}", str(mib), str(connections)], text=True
         ).splitlines()

@@ -1,6 +1,6 @@
 add_library(quantd_client
-  channel.cc client.cc connection.cc exchange.cc io.cc merger.cc payload.cc region.cc stripes.cc target.cc
-  transfer.cc weights.cc)
+  channel.cc client.cc connection.cc exchange.cc io.cc merger.cc payload.cc region.cc staging.cc
+  stripes.cc target.cc transfer.cc weights.cc)
 add_library(quantd::client ALIAS quantd_client)
 quantd_include(quantd_client ${CMAKE_CURRENT_SOURCE_DIR}/include)
 

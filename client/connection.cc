@@ -76,6 +76,7 @@ Connection::Connection(ClientOptions options, const Target& target,
       target_(target),
       bulk_(target, options_, credentials),
       express_(target, options_, credentials),
+      staging_(target.socket_path.empty() ? 0 : options_.staging_bytes),
       token_(options_.token) {}
 
 absl::StatusOr<std::string> Connection::Token() {
@@ -137,7 +138,9 @@ absl::Status Connection::Unary(const CallOptions& call, const UnaryCall& invoke)
 absl::StatusOr<Outcome> Connection::Run(Segment& segment, Payload& payload,
                                         const CallOptions& call) {
   Outcome outcome;
+  int attempts = 0;
   const auto attempt = [&]() -> absl::Status {
+    ++attempts;
     QUANTD_RETURN_IF_ERROR(FindShared(segment, payload, call));
     QUANTD_ASSIGN_OR_RETURN(const Headers headers, HeadersFor(call));
     Exchange exchange(bulk_.Take(), wire::RpcFor(segment.request), headers, call.deadline);
@@ -145,7 +148,19 @@ absl::StatusOr<Outcome> Connection::Run(Segment& segment, Payload& payload,
     return absl::OkStatus();
   };
   QUANTD_RETURN_IF_ERROR(Retry(call, attempt));
+  outcome.retried = attempts > 1;
   return outcome;
+}
+
+absl::StatusOr<Outcome> Connection::RunStaged(Segment& segment, Payload& payload,
+                                              const CallOptions& call) {
+  const auto share = [&]() -> absl::StatusOr<std::shared_ptr<Region>> {
+    QUANTD_ASSIGN_OR_RETURN(std::shared_ptr<Region> region, Region::Create(Staging::kRegionBytes));
+    QUANTD_RETURN_IF_ERROR(Offer(region, call));
+    return region;
+  };
+  return staging_.Run(segment, payload, share,
+                      [&](Segment& sent, Payload& its) { return Run(sent, its, call); });
 }
 
 std::unique_ptr<Exchange> Connection::TakeIdle() {
@@ -193,15 +208,17 @@ absl::StatusOr<std::shared_ptr<Region>> Connection::Share(int64_t bytes, const C
         absl::StrCat("shared memory needs a unix: address, not '", options_.address, "'"));
   }
   QUANTD_ASSIGN_OR_RETURN(std::shared_ptr<Region> region, Region::Create(bytes));
-  const auto attempt = [&]() -> absl::Status {
-    QUANTD_ASSIGN_OR_RETURN(const std::string token, Token());
-    return region->Handle(target_.socket_path, token, call.deadline).status();
-  };
-  QUANTD_RETURN_IF_ERROR(Retry(call, attempt));
+  QUANTD_RETURN_IF_ERROR(Retry(call, [&] { return Offer(region, call); }));
+  return region;
+}
+
+absl::Status Connection::Offer(const std::shared_ptr<Region>& region, const CallOptions& call) {
+  QUANTD_ASSIGN_OR_RETURN(const std::string token, Token());
+  QUANTD_RETURN_IF_ERROR(region->Handle(target_.socket_path, token, call.deadline).status());
   const Lock lock(mutex_);
   std::erase_if(regions_, [](const auto& known) { return known.expired(); });
   regions_.push_back(region);
-  return region;
+  return absl::OkStatus();
 }
 
 absl::Status Connection::FindShared(Segment& segment, Payload& payload, const CallOptions& call) {

@@ -7,6 +7,7 @@
 
 #include "client/exchange.h"
 #include "client/region.h"
+#include "client/staging.h"
 #include "common/mutex.h"
 
 namespace quantd::client {
@@ -29,6 +30,10 @@ class Connection {
   // On streams of its own, one for each attempt.
   absl::StatusOr<Outcome> Run(Segment& segment, Payload& payload, const CallOptions& call);
 
+  // The same, through shared memory if the options ask for that and the server has it.
+  absl::StatusOr<Outcome> RunStaged(Segment& segment, Payload& payload, const CallOptions& call);
+  bool stages() const { return staging_.possible(); }
+
   // Lends `use` a QuantizedMatmul stream that stays open between calls, for each attempt.
   absl::Status WithMatmulStream(const CallOptions& call, bool bulk,
                                 const std::function<absl::Status(Exchange&)>& use);
@@ -42,6 +47,8 @@ class Connection {
              const std::shared_ptr<grpc::ChannelCredentials>& credentials);
 
   absl::StatusOr<std::string> Token();
+  // One attempt to give the server a region.
+  absl::Status Offer(const std::shared_ptr<Region>& region, const CallOptions& call);
   absl::StatusOr<Headers> HeadersFor(const CallOptions& call);
   // Null if there is none.
   std::unique_ptr<Exchange> TakeIdle();
@@ -51,6 +58,7 @@ class Connection {
   // Apart, so that a small matmul never queues behind megabytes in a socket.
   Channels bulk_;
   Channels express_;
+  Staging staging_;
 
   Mutex mutex_;
   std::string token_ ABSL_GUARDED_BY(mutex_);

@@ -78,6 +78,9 @@ absl::Status Payload::Deliver(Stretch& stretch, const absl::Cord& elements) {
     CopyCord(elements, room);
     return absl::OkStatus();
   }
+  if (const auto flat = elements.TryFlat()) {
+    return Guarded([&] { return sink_.Write(*stretch.part, offset, AsBytes(*flat)); });
+  }
   // gRPC's slices end anywhere, even inside an element.
   const auto joined = std::make_unique_for_overwrite<uint8_t[]>(bytes);
   CopyCord(elements, joined.get());

@@ -24,13 +24,16 @@ bool RunsOverValues(const Operation& operation) {
 
 class Cutter {
  public:
-  Cutter(const Operation& operation, const Payload& payload, int workers)
+  Cutter(const Operation& operation, const Payload& payload, int workers, bool staged)
       : operation_(operation), payload_(payload), signature_(payload.signature()) {
     if (workers < 2 || signature_.whole || !RunsOverValues(operation)) return;
     const int64_t bytes = Bytes(Subject(operation).tensor);
-    if (bytes < 2 * kLeastStripe) return;
-    const int64_t wanted = std::clamp(bytes / (2 * workers), kLeastStripe, kMostStripe);
-    layout_ = format::Describe(Subject(operation));
+    if (bytes < (staged ? 1 : 2) * kLeastStripe) return;
+    const int64_t wanted =
+        std::clamp(bytes / (2 * workers), kLeastStripe, staged ? kLeastStripe : kMostStripe);
+    const ops::Operands operands = ops::Describe(operation);
+    layout_ = operands.layout;
+    grain_ = operands.grain;
     units_ = CeilDiv(signature_.units, CeilDiv(bytes, wanted));
     const int64_t count = CeilDiv(signature_.units, units_);
     if (Cut(0) && Cut(count - 1)) count_ = count;
@@ -42,9 +45,9 @@ class Cutter {
   // Empty unless the format describes that stripe with just the parts that it should have.
   std::optional<Segment> Cut(int64_t index) const {
     const Shape& whole = Subject(operation_).tensor.shape;
-    const int64_t first = index * units_ * layout_.unit;
+    const int64_t first = index * units_ * grain_ * layout_.unit;
     const int64_t total = layout_.flat ? Elements(whole) : Rows(whole);
-    const int64_t length = std::min(units_ * layout_.unit, total - first);
+    const int64_t length = std::min(units_ * grain_ * layout_.unit, total - first);
     Shape shape = {length, Cols(whole)};
     if (layout_.flat) {
       shape =
@@ -86,6 +89,7 @@ class Cutter {
   const Payload& payload_;
   const Signature& signature_;
   Layout layout_;
+  int64_t grain_ = 1;
   // In each stripe.
   int64_t units_ = 0;
   int64_t count_ = 1;
@@ -126,13 +130,14 @@ absl::StatusOr<Summary> RunInStripes(Connection& connection, const Operation& op
   }
   // With two on a connection, one can use the socket while the other copies.
   const int workers = call.stripes > 0 ? call.stripes : 2 * connection.connections();
-  const Cutter cutter(operation, payload, workers);
+  const Cutter cutter(operation, payload, workers, connection.stages());
   Segment whole = payload.Whole({operation});
   // One call saturates the bus by itself. A failure here shows again in Run.
   const bool shared = cutter.count() > 1 && connection.FindShared(whole, payload, call).ok() &&
                       whole.request.shared.size() == whole.inputs.size() + whole.outputs.size();
   if (cutter.count() == 1 || shared) {
-    QUANTD_ASSIGN_OR_RETURN(Outcome outcome, connection.Run(whole, payload, call));
+    QUANTD_ASSIGN_OR_RETURN(Outcome outcome, shared ? connection.Run(whole, payload, call)
+                                                    : connection.RunStaged(whole, payload, call));
     return std::move(outcome.summary);
   }
 
@@ -141,7 +146,7 @@ absl::StatusOr<Summary> RunInStripes(Connection& connection, const Operation& op
   QUANTD_RETURN_IF_ERROR(InParallel(cutter.count(), workers, [&](size_t index) -> absl::Status {
     std::optional<Segment> segment = cutter.Cut(static_cast<int64_t>(index));
     if (!segment) return absl::InternalError("a bad stripe");
-    QUANTD_ASSIGN_OR_RETURN(const Outcome outcome, connection.Run(*segment, payload, call));
+    QUANTD_ASSIGN_OR_RETURN(const Outcome outcome, connection.RunStaged(*segment, payload, call));
     tally.Add(index, outcome.summary);
     return absl::OkStatus();
   }));

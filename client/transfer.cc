@@ -92,6 +92,16 @@ absl::Status Receiver::Accept(grpc::ByteBuffer& message) {
   if (!frame.ok() || !reply_.MergeFromString(frame->envelope)) {
     return absl::DataLossError("the server sent a message that cannot be parsed");
   }
+  if (reply_.has_header() && !std::exchange(announced_, true)) {
+    for (const Stretch& output : segment_.outputs) {
+      const auto& parts = reply_.header().parts();
+      const auto same = [&](const v1::PartInfo& part) { return part.name() == output.part->name; };
+      if (std::none_of(parts.begin(), parts.end(), same)) {
+        return absl::UnimplementedError(
+            absl::StrCat("the server is too old to give the part '", output.part->name, "'"));
+      }
+    }
+  }
   for (const wire::Chunk& chunk : frame->chunks) QUANTD_RETURN_IF_ERROR(Accept(chunk));
   return absl::OkStatus();
 }

@@ -52,6 +52,8 @@ struct Outcome {
   Summary summary;
   std::string handle = {};
   bool weights_missing = false;
+  // Whether an earlier attempt failed.
+  bool retried = false;
 };
 
 // Checks the reply and passes its bytes on.
@@ -70,6 +72,7 @@ class Receiver {
   Payload& payload_;
   std::vector<Cursor> cursors_;
   v1::Response reply_;
+  bool announced_ = false;
 };
 
 }  // namespace quantd::client

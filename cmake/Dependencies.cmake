@@ -13,6 +13,7 @@ find_package(gRPC CONFIG REQUIRED)
 
 if(QUANTD_CLI)
   find_package(CLI11 REQUIRED)
+  find_path(QUANTD_XXHASH xxhash.h REQUIRED)
 endif()
 if(QUANTD_CLI OR QUANTD_SERVER)
   find_package(nlohmann_json REQUIRED)

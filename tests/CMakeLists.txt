@@ -40,6 +40,7 @@ add_executable(quantd_tests
   conformance/int8_layer_test.cc
   conformance/large_test.cc
   conformance/matmul_test.cc
+  conformance/measure_test.cc
   conformance/protocol_test.cc
   conformance/resident_test.cc
   conformance/shared_test.cc

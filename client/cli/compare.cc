@@ -11,7 +11,7 @@
 namespace quantd::cli {
 namespace {
 
-using convert::Json;
+using Json = convert::OrderedJson;
 using convert::Trial;
 using Layer = convert::TrialLayer;
 
@@ -34,7 +34,7 @@ void PrintJson(const std::vector<Trial>& trials) {
     for (const auto& [name, reason] : trial.left) entry["left"][name] = reason;
     list.push_back(std::move(entry));
   }
-  std::cout << Json{{"schemes", list}}.dump(2) << '\n';
+  std::cout << Json{{"schemes", list}}.dump(2, ' ', true) << '\n';
 }
 
 void PrintTables(const std::vector<Trial>& trials, int64_t worst) {
@@ -70,6 +70,7 @@ absl::Status Compare(const Server& server, const CompareArgs& args) {
                             convert::Try(server, model, scheme, args.filters, args.jobs, terminal));
   }
   args.json ? PrintJson(trials) : PrintTables(trials, args.worst);
+  PrintWarnings(trials[0].warnings, args.json ? std::cerr : std::cout);
   return absl::OkStatus();
 }
 

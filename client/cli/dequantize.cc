@@ -36,6 +36,7 @@ absl::Status Dequantize(const Server& server, const DequantizeArgs& args) {
                           convert::Dequantize(server, args, terminal));
   PrintRestorations(report.layers, report.time);
   PrintWritten(report.written, args.output);
+  PrintWarnings(report.warnings);
   return absl::OkStatus();
 }
 

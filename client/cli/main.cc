@@ -1,5 +1,6 @@
 // quantctl's arguments.
 #include <absl/strings/ascii.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <csignal>
@@ -7,11 +8,15 @@
 #include <iostream>
 
 #include "client/cli/commands.h"
+#include "client/cli/report.h"
 #include "common/process.h"
 #include "common/status.h"
 
 namespace quantd::cli {
 namespace {
+
+// Enough to keep a GPU's bus busy. Each region takes the server some milliseconds to pin.
+constexpr int64_t kStagingBytes = 256 << 20;
 
 // An option that the format layer parses.
 template <class Target, class Parser>
@@ -19,7 +24,8 @@ CLI::Option* AddParsed(CLI::App& command, const std::string& flag, Target& targe
                        const std::string& help) {
   const auto assign = [&target, flag, parse](const std::string& text) {
     const auto value = Checked([&] { return parse(absl::AsciiStrToLower(text)); });
-    if (!value.ok()) throw CLI::ValidationError(flag, std::string(value.status().message()));
+    if (!value.ok())
+      throw CLI::ValidationError(flag, Printable(std::string(value.status().message())));
     target = *value;
   };
   return command.add_option_function<std::string>(flag, assign, help);
@@ -60,14 +66,33 @@ void AddOutput(CLI::App& command, convert::OutputOptions& output) {
   AddJobs(command, output.jobs);
 }
 
-constexpr const char* kInputHelp = "A safetensors file, or a Hugging Face model's directory";
+constexpr const char* kInputHelp =
+    "A safetensors file, a Hugging Face model's directory, or its id";
 
 void Define(CLI::App& command, QuantizeArgs& args) {
   command.add_option("IN", args.in, kInputHelp)->required();
   AddOutput(command, args.output);
-  AddScheme(command, args.scheme, "Such as affine:bits=4,group=64 or nf4")->required();
-  AddFilters(command, args.filters);
-  command.add_flag("--skip-error", args.skip_error, "Do not dequantize again to measure the error");
+  convert::Recipe& recipe = args.recipe;
+  AddScheme(command, recipe.scheme, "Such as affine:bits=4,group=64 or nf4")->required();
+  const auto add_rule = [&recipe](const std::string& text) {
+    const auto rule = Checked([&] { return convert::Rule::Parse(text); });
+    if (!rule.ok())
+      throw CLI::ValidationError("--rule", Printable(std::string(rule.status().message())));
+    recipe.rules.push_back(*rule);
+  };
+  command.add_option_function<std::string>("--rule", add_rule, "Another scheme for these tensors")
+      ->type_name("REGEX=SPEC")
+      ->trigger_on_parse();
+  const auto set_dynamic = [&recipe](const std::string& /*text*/) {
+    recipe.dynamic_activations = true;
+  };
+  command
+      .add_option_function<std::string>("--activations", set_dynamic,
+                                        "Have the engine quantize them too: W8A8, with fp8 or int8")
+      ->check(CLI::IsMember({"dynamic"}, CLI::ignore_case));
+  AddFilters(command, recipe.filters);
+  command.add_flag("--skip-error", args.skip_error, "Do not measure the error");
+  command.add_flag("--force", args.force, "Write a model that no engine is known to load");
 }
 
 void Define(CLI::App& command, CompareArgs& args) {
@@ -91,7 +116,7 @@ void Define(CLI::App& command, DequantizeArgs& args) {
   command.add_option("IN", args.in, kInputHelp)->required();
   AddOutput(command, args.output);
   AddScheme(command, args.hints.scheme, kHintHelp);
-  AddDType(command, args.hints.dtype, "f32, f16 or bf16, for formats whose scales do not fix it");
+  AddDType(command, args.hints.dtype, "f32, f16 or bf16; by default the type that they had");
 }
 
 void Define(CLI::App& command, MatmulArgs& args) {
@@ -161,13 +186,19 @@ void DefineConnection(CLI::App& app, ClientOptions& options) {
       ->check(CLI::NonNegativeNumber);
 }
 
+int Fail(const std::string& message) {
+  std::cout.flush();
+  std::cerr << "quantctl: " << Printable(message) << '\n';
+  return 1;
+}
+
 int Main(int argc, char** argv) {
   CLI::App app(
       "Quantizes, dequantizes and multiplies safetensors files and models on a quantd server.",
       "quantctl");
   app.set_version_flag("--version", "quantctl " QUANTD_VERSION);
   app.require_subcommand(1)->fallthrough();
-  ClientOptions options;
+  ClientOptions options{.staging_bytes = kStagingBytes};
   DefineConnection(app, options);
   double timeout = 0;
   app.add_option("--timeout", timeout, "Seconds for each call; by default there is no limit")
@@ -205,10 +236,16 @@ int Main(int argc, char** argv) {
       client.ok()
           ? chosen({*client, timeout > 0 ? absl::Seconds(timeout) : absl::InfiniteDuration()})
           : client.status();
-  if (status.ok()) return 0;
-  std::cout.flush();
-  std::cerr << "quantctl: " << status.message() << '\n';
-  return 1;
+  if (!status.ok()) return Fail(std::string(status.message()));
+  return std::cout.flush() ? 0 : Fail("cannot write the report to standard output");
+}
+
+// A page of a mapped file that is gone.
+void OnBusError(int /*signal*/) {
+  constexpr std::string_view kText =
+      "quantctl: an input file was truncated, or could not be read, while it was in use\n";
+  std::ignore = write(STDERR_FILENO, kText.data(), kText.size());
+  _exit(1);
 }
 
 }  // namespace
@@ -218,10 +255,10 @@ int main(int argc, char** argv) {
   quantd::TuneProcess();
   // A file size limit is then an error with a message, as a full disk is.
   std::signal(SIGXFSZ, SIG_IGN);
+  std::signal(SIGBUS, quantd::cli::OnBusError);
   try {
     return quantd::cli::Main(argc, argv);
   } catch (const std::exception& error) {
-    std::cerr << "quantctl: " << error.what() << '\n';
-    return 1;
+    return quantd::cli::Fail(error.what());
   }
 }

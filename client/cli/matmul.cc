@@ -32,6 +32,7 @@ absl::StatusOr<convert::StoredQuantized> LoadWeights(const convert::SafetensorsF
   QUANTD_ASSIGN_OR_RETURN(const std::string name,
                           Choose(tensors, args.weight, file.path, "quantized tensor", "--weight"));
   QUANTD_ASSIGN_OR_RETURN(convert::StoredQuantized weights, tensors.at(name));
+  QUANTD_RETURN_IF_ERROR(convert::CheckSettings(file));
   if (args.threshold) {
     auto* int8 = std::get_if<Int8>(&weights.view.info.scheme);
     if (int8 == nullptr) return Invalid("--threshold needs int8 weights");
@@ -72,7 +73,7 @@ absl::Status Matmul(const Server& server, const MatmulArgs& args) {
   QUANTD_ASSIGN_OR_RETURN(const Signature signature, Describe(op));
   const TensorInfo& y = signature.outputs[0].tensor;
 
-  convert::SafetensorsWriter writer(args.out);
+  convert::SafetensorsWriter writer(args.out, weights_file.permissions() & x_file.permissions());
   QUANTD_RETURN_IF_ERROR(writer.Declare("y", convert::StoredTensor::Of(y)));
   QUANTD_RETURN_IF_ERROR(writer.Begin({}));
   MemorySource source(inputs);
@@ -80,6 +81,8 @@ absl::Status Matmul(const Server& server, const MatmulArgs& args) {
   QUANTD_ASSIGN_OR_RETURN(
       const Summary summary,
       server.client.Run(op, source, sink, ProgressBar(1).Track(server.Call(), "y", 1)));
+  QUANTD_RETURN_IF_ERROR(weights_file.CheckUnchanged());
+  QUANTD_RETURN_IF_ERROR(x_file.CheckUnchanged());
   QUANTD_RETURN_IF_ERROR(writer.Commit());
   const auto milliseconds = [](absl::Duration time) {
     return absl::StrFormat("%.3f ms", absl::ToDoubleMilliseconds(time));

@@ -62,6 +62,8 @@ absl::Status Quantize(const Server& server, const QuantizeArgs& args) {
                           convert::Quantize(server, args, terminal));
   PrintLayers(report);
   PrintWritten(report.written, args.output);
+  PrintVerdicts(report.advice.verdicts);
+  PrintWarnings(report.advice.warnings);
   return absl::OkStatus();
 }
 

@@ -5,6 +5,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 #include <absl/time/clock.h>
+#include <re2/re2.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -15,12 +16,6 @@ namespace quantd::cli {
 namespace {
 
 constexpr const char* kEraseLine = "\r\033[K";
-
-// Names come from files, and must not steer the terminal.
-std::string Printable(std::string text) {
-  std::replace_if(text.begin(), text.end(), absl::ascii_iscntrl, '?');
-  return text;
-}
 
 // In characters of UTF-8.
 size_t Width(const std::string& text) {
@@ -36,6 +31,16 @@ void PrintPassed(const char* head, const std::vector<convert::Passed>& tensors) 
 }
 
 }  // namespace
+
+std::string Printable(std::string text) {
+  // First what is not UTF-8; then the controls of C0 and C1, and those that reorder text.
+  text = convert::Json::parse(
+             convert::Json(text).dump(-1, ' ', false, convert::Json::error_handler_t::replace))
+             .get<std::string>();
+  static const LazyRE2 kControls = {R"([\p{Cc}\x{2028}-\x{202e}\x{2066}-\x{2069}])"};
+  RE2::GlobalReplace(&text, *kControls, "?");
+  return text;
+}
 
 void PrintTable(const std::string& align, const std::vector<Row>& rows) {
   std::vector<size_t> widths(align.size());
@@ -62,7 +67,7 @@ void Terminal::Drops(const std::vector<convert::Passed>& tensors) {
 
 void PrintWritten(const convert::Written& written, const convert::OutputOptions& options) {
   if (written.shards == 0 && !options.dry_run) return;
-  std::cout << (options.dry_run ? "\nDry run: " : "\n") << options.path
+  std::cout << (options.dry_run ? "\nDry run: " : "\n") << Printable(options.path)
             << (options.dry_run ? " would have " : " has ") << FormatBytes(written.bytes);
   if (written.shards > 0) {
     std::cout << " in " << written.shards << (written.shards == 1 ? " shard" : " shards")
@@ -74,8 +79,20 @@ void PrintWritten(const convert::Written& written, const convert::OutputOptions&
   }
   for (const auto& [what, names] :
        {std::pair{"With them: ", &written.copied}, {"Not copied: ", &written.not_copied}}) {
-    if (!names->empty()) std::cout << what << absl::StrJoin(*names, ", ") << '\n';
+    if (!names->empty()) std::cout << what << Printable(absl::StrJoin(*names, ", ")) << '\n';
   }
+}
+
+void PrintVerdicts(const std::vector<convert::Verdict>& verdicts) {
+  constexpr std::array kHeads = {"Loads in ", "Not tried in ", "Does not load in "};
+  for (const convert::Verdict& verdict : verdicts) {
+    std::cout << kHeads.at(static_cast<size_t>(verdict.outcome)) << verdict.engine
+              << (verdict.reason.empty() ? "" : ": ") << Printable(verdict.reason) << ".\n";
+  }
+}
+
+void PrintWarnings(const std::vector<std::string>& warnings, std::ostream& out) {
+  for (const std::string& warning : warnings) out << "Warning: " << Printable(warning) << ".\n";
 }
 
 double BitsEach(int64_t bytes, int64_t elements) {

@@ -4,6 +4,7 @@
 #include <absl/time/time.h>
 
 #include <cstdint>
+#include <iostream>
 #include <string>
 #include <vector>
 
@@ -14,11 +15,17 @@ namespace quantd::cli {
 
 using Row = std::vector<std::string>;
 
+// Names come from files, and must not steer the terminal.
+std::string Printable(std::string text);
+
 // Prints to standard output. `align` has an 'l' or an 'r' for each column.
 void PrintTable(const std::string& align, const std::vector<Row>& rows);
 
 // The lines that close a conversion's report.
 void PrintWritten(const convert::Written& written, const convert::OutputOptions& options);
+
+void PrintVerdicts(const std::vector<convert::Verdict>& verdicts);
+void PrintWarnings(const std::vector<std::string>& warnings, std::ostream& out = std::cout);
 
 double BitsEach(int64_t bytes, int64_t elements);
 std::string FormatBytes(int64_t bytes);

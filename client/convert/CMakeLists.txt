@@ -1,13 +1,22 @@
-add_library(quantd_containers containers/atomic_file.cc containers/safetensors.cc)
+add_library(quantd_containers containers/atomic_file.cc containers/json.cc containers/safetensors.cc)
 target_link_libraries(quantd_containers PUBLIC quantd_client quantd_common nlohmann_json::nlohmann_json)
 
-add_library(quantd_architectures architectures/architecture.cc)
-target_link_libraries(quantd_architectures PUBLIC quantd_format PRIVATE absl::strings re2::re2)
+# The table of model types goes into the program as one string.
+set(table ${CMAKE_CURRENT_SOURCE_DIR}/architectures/types.json)
+file(CONFIGURE OUTPUT model_types.c CONTENT [[
+__asm__(".section .rodata; .global kQuantdModelTypes; kQuantdModelTypes: .incbin \"${table}\"; .byte 0; .previous");
+]])
+set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/model_types.c PROPERTIES
+  OBJECT_DEPENDS ${table} SKIP_UNITY_BUILD_INCLUSION ON)
+add_library(quantd_architectures architectures/architecture.cc architectures/guess.cc
+  architectures/table.cc ${CMAKE_CURRENT_BINARY_DIR}/model_types.c)
+target_link_libraries(quantd_architectures PUBLIC quantd_format PRIVATE absl::strings nlohmann_json::nlohmann_json re2::re2)
 
 add_library(quantd_conventions
   conventions/awq.cc conventions/bitsandbytes.cc conventions/checkpoint.cc
-  conventions/compressed_tensors.cc conventions/convention.cc conventions/gptq.cc
-  conventions/inspector.cc conventions/mlx.cc conventions/own.cc conventions/record.cc)
+  conventions/compressed_tensors.cc conventions/convention.cc conventions/float_modules.cc
+  conventions/gptq.cc conventions/inspector.cc conventions/mlx.cc conventions/own.cc
+  conventions/record.cc conventions/vllm.cc)
 target_link_libraries(quantd_conventions PUBLIC quantd_architectures quantd_containers PRIVATE re2::re2)
 
 foreach(layer containers architectures conventions)
@@ -16,8 +25,10 @@ foreach(layer containers architectures conventions)
 endforeach()
 
 add_library(quantd_convert
-  compare.cc dequantize.cc directory.cc model.cc output.cc quantize.cc rearrange.cc selection.cc)
+  advice.cc companions.cc compare.cc dequantize.cc directory.cc hub.cc measure.cc model.cc output.cc
+  quantize.cc regroup.cc restore.cc selection.cc value.cc)
 quantd_headers(quantd_convert *.h)
 target_link_libraries(quantd_convert PUBLIC quantd_conventions
                                      PRIVATE absl::str_format OpenSSL::Crypto re2::re2)
-quantd_unity(quantd_convert 16)
+target_include_directories(quantd_convert SYSTEM PRIVATE ${QUANTD_XXHASH})
+quantd_unity(quantd_convert 7)

@@ -6,46 +6,62 @@
 namespace quantd::convert {
 namespace {
 
-absl::Status Measure(const Server& server, const Job& job, Tracker& tracker, TrialLayer& layer) {
-  std::vector<uint8_t> room;
-  const TensorView values = job.Values(room);
-  const auto call = [&] { return tracker.Track(server.Call(), job.key, 1); };
-  QUANTD_ASSIGN_OR_RETURN(const QuantizedTensor quantized,
-                          server.client.Quantize(values, job.op.info.scheme, call()));
-  MemorySource source(QuantizedView(quantized).parts);
-  ErrorMeter meter(values);
-  QUANTD_RETURN_IF_ERROR(
-      server.client.Run(DequantizeOp{quantized.info}, source, meter, call()).status());
-  layer = {job.key, Elements(values.info.shape), 0, meter.error()};
-  for (const auto& part : quantized.parts) layer.bytes += std::ssize(part.second);
-  Forget(job.stored.data);
-  return absl::OkStatus();
-}
+// In memory, for a server that has to be asked to dequantize them.
+class KeptParts : public PartStore {
+ public:
+  absl::Status Write(const Part& part, int64_t offset, ByteView bytes) override {
+    std::vector<uint8_t>& kept = parts_[part.name];
+    kept.resize(part.bytes());
+    std::ranges::copy(bytes, kept.begin() + offset);
+    return absl::OkStatus();
+  }
+  absl::Status Read(const Part& part, int64_t offset, MutableByteView out) override {
+    std::copy_n(parts_.at(part.name).begin() + offset, out.size(), out.begin());
+    return absl::OkStatus();
+  }
+
+ private:
+  LooseParts parts_;
+};
 
 }  // namespace
 
 absl::StatusOr<Trial> Try(const Server& server, const Model& model, const Scheme& scheme,
                           const Filters& filters, int jobs, Observer& observer) {
-  QUANTD_ASSIGN_OR_RETURN(const Selection selection, Select(model, scheme, filters));
-  Trial trial{ToString(scheme), std::vector<TrialLayer>(selection.jobs.size()), selection.left};
+  QuantizedTensors quantized;
+  QUANTD_ASSIGN_OR_RETURN(const PlainModel plain, ValuesToQuantize(server, model, quantized));
+  QUANTD_ASSIGN_OR_RETURN(
+      const Selection selection,
+      Select({model, plain.values, quantized}, {.scheme = scheme, .filters = filters}));
+  Trial trial{ToString(scheme), std::vector<TrialLayer>(selection.jobs.size()), selection.left,
+              selection.warnings};
   if (selection.jobs.empty()) {
     return Invalid("no tensor of ", model.path, " can be quantized as ", trial.scheme,
                    "; `quantize --dry-run` says why");
   }
-  const std::unique_ptr<Tracker> tracker = observer.Starts(2 * std::ssize(selection.jobs));
+  int64_t work = 0;
+  for (const Job& job : selection.jobs) work += job.quantized_bytes;
+  const std::unique_ptr<Tracker> tracker = observer.Starts(work);
   const auto measure = [&](size_t i) {
-    return Annotate(Measure(server, selection.jobs[i], *tracker, trial.layers[i]),
-                    selection.jobs[i].key);
+    const Job& job = selection.jobs[i];
+    KeptParts parts;
+    const absl::StatusOr<Quantized> done = RunJob(server, job, true, parts, *tracker);
+    if (done.ok())
+      trial.layers[i] = {job.key, Elements(job.original.shape), done->bytes,
+                         done->error.value_or(Error())};
+    Forget(job.values.tensor.bytes);
+    return Annotate(done.status(), job.key);
   };
-  QUANTD_RETURN_IF_ERROR(InParallel(selection.jobs.size(), jobs, measure));
+  const absl::Status measured = InParallel(selection.jobs.size(), jobs, measure);
+  QUANTD_RETURN_IF_ERROR(model.CheckUnchanged());
+  QUANTD_RETURN_IF_ERROR(measured);
   for (const TrialLayer& layer : trial.layers) {
     trial.total.elements += layer.elements;
     trial.total.bytes += layer.bytes;
     trial.total.error.Add(layer.error);
   }
   trial.model_bytes = trial.total.bytes;
-  for (const Passed& left : trial.left)
-    trial.model_bytes += std::ssize(model.file.Find(left.name)->bytes);
+  for (const auto& copy : selection.copies) trial.model_bytes += copy.second.tensor.size();
   std::ranges::stable_sort(trial.layers, std::greater(),
                            [](const TrialLayer& layer) { return layer.error.relative(); });
   return trial;

@@ -1,8 +1,7 @@
 // Tries a scheme on a file or a model, and writes nothing.
 #pragma once
 
-#include "client/convert/error_meter.h"
-#include "client/convert/selection.h"
+#include "client/convert/measure.h"
 
 namespace quantd::convert {
 
@@ -18,6 +17,7 @@ struct Trial {
   // The worst first.
   std::vector<TrialLayer> layers;
   std::vector<Passed> left;
+  std::vector<std::string> warnings;
   TrialLayer total = {};
   // With the tensors that are left.
   int64_t model_bytes = 0;

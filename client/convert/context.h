@@ -3,6 +3,7 @@
 
 #include <absl/time/clock.h>
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <vector>
@@ -15,6 +16,8 @@ struct Server {
   Client client;
   // For each call.
   absl::Duration timeout;
+  // Cleared once a server turns out to be too old to measure the error.
+  std::shared_ptr<std::atomic<bool>> measures = std::make_shared<std::atomic<bool>>(true);
 
   CallOptions Call() const { return {.deadline = absl::Now() + timeout}; }
 };

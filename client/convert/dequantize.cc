@@ -1,62 +1,50 @@
 #include "client/convert/dequantize.h"
 
-#include <set>
-
-#include "client/convert/rearrange.h"
 #include "common/status.h"
 
 namespace quantd::convert {
 namespace {
 
-absl::Status Restore(const Server& server, const QuantizedView& view, RestoredLayer& job,
-                     SafetensorsWriter& writer, Tracker& tracker) {
-  const CallOptions call = tracker.Track(server.Call(), job.name, Bytes(view.info.tensor));
-  const absl::Time start = absl::Now();
-  if (job.transposed) {
-    QUANTD_ASSIGN_OR_RETURN(const Tensor values, server.client.Dequantize(view, call));
-    QUANTD_RETURN_IF_ERROR(writer.Write(job.name, 0, Rearranged(values, true, values.info.dtype)));
-  } else {
-    MemorySource source(view.parts);
-    FileSink sink(writer, {{"values", job.name}});
-    QUANTD_RETURN_IF_ERROR(server.client.Run(DequantizeOp{view.info}, source, sink, call).status());
-  }
-  job.time = absl::Now() - start;
-  return absl::OkStatus();
+std::string VariantOf(const QuantizedInfo& info, DType dtype) {
+  return absl::StrCat(ToString(info.scheme), std::string(Name(dtype)), " ",
+                      ToString(info.tensor.shape));
 }
 
-// The input's other tensors. A plain model has no place for the scales of activations, and a scale
-// of weights that is left over means a format that was not recognized.
-absl::StatusOr<std::vector<Passed>> AddCopies(const Model& model, const Convention& convention,
-                                              const std::set<std::string>& consumed,
-                                              Output& output) {
-  std::vector<Passed> dropped;
-  for (const auto& tensor : model.file.tensors) {
-    const std::string& key = tensor.first;
-    const std::string leaf = key.substr(key.rfind('.') + 1);
-    const auto is = [&](std::initializer_list<const char*> leaves) {
-      return model.config && std::ranges::count(leaves, leaf) > 0;
-    };
-    if (consumed.contains(key)) continue;
-    if (is({"weight_scale", "weight_scale_inv", "weight_packed", "qweight", "scales", "SCB",
-            "absmax"})) {
-      return Invalid("'", key, "' belongs to a format that quantd cannot read");
-    }
-    if (is({"input_scale", "input_zero_point", "output_scale", "k_scale", "v_scale"})) {
-      dropped.push_back({key, "a scale of activations"});
-    } else {
-      const std::string name =
-          model.config ? convention.PlainName(model.config->architecture, key) : key;
-      output.entries.push_back(Entry::Copy(model, key, name));
-    }
+// The first release restored each tensor by itself, and copied all but five kinds of scale.
+Output AsReleased(const Model& model, const ModelConfig& config, const QuantizedTensors& tensors,
+                  std::optional<DType> dtype) {
+  Output output;
+  const Convention& convention = ConventionFor(tensors.rbegin()->second->view.info.scheme);
+  const auto add = [&](const std::string& name, const std::string& key, int64_t bytes) {
+    output.entries.push_back({convention.PlainName(config.architecture, name),
+                              model.shard_of.at(key),
+                              {},
+                              bytes,
+                              {},
+                              {},
+                              {}});
+  };
+  Values rest = model.Tensors();
+  for (const auto& [name, stored] : tensors) {
+    const TensorInfo tensor{dtype.value_or(stored->view.info.tensor.dtype),
+                            stored->view.info.tensor.shape};
+    output.variant += VariantOf(stored->view.info, tensor.dtype);
+    add(name,
+        *std::ranges::find_if(stored->keys,
+                              [&](const auto& key) { return model.shard_of.contains(key); }),
+        Bytes(tensor));
+    for (const std::string& key : stored->keys) rest.erase(key);
   }
-  return dropped;
-}
-
-std::string PlainConfig(const ModelConfig& config) {
-  Json object = Json::parse(config.text);
-  for (const char* key : {"quantization_config", "quantization", "compression_config"})
-    object.erase(key);
-  return object.dump(2) + "\n";
+  constexpr std::array kDropped = {"input_scale", "input_zero_point", "output_scale", "k_scale",
+                                   "v_scale"};
+  for (const auto& [key, value] : rest) {
+    if (std::ranges::count(kDropped, key.substr(key.rfind('.') + 1)) == 0)
+      add(key, key, value.tensor.size());
+  }
+  OrderedJson object = ParseConfig(config.text);
+  for (const char* key : kSectionKeys) object.erase(key);
+  output.config = ConfigText(object);
+  return output;
 }
 
 }  // namespace
@@ -65,49 +53,28 @@ absl::StatusOr<DequantizeReport> Dequantize(const Server& server, const Dequanti
                                             Observer& observer) {
   QUANTD_ASSIGN_OR_RETURN(const Model model, Model::Open(args.in));
   QUANTD_ASSIGN_OR_RETURN(const QuantizedTensors tensors, FindQuantized(model.file, args.hints));
+  QUANTD_ASSIGN_OR_RETURN(const PlainModel plain,
+                          Restore(server, model, tensors, args.hints.dtype));
   if (tensors.empty()) return Invalid(args.in, " holds no quantized tensor that quantd can read");
+  observer.Drops(plain.dropped);
 
-  Output output{.metadata = model.file.metadata};
-  std::set<std::string> consumed;
-  DequantizeReport report;
-  report.layers.reserve(tensors.size());
-  const Convention* convention = nullptr;
-  for (const auto& [name, stored] : tensors) {
-    QUANTD_RETURN_IF_ERROR(stored.status());
-    consumed.insert(stored->keys.begin(), stored->keys.end());
-    const QuantizedInfo& info = stored->view.info;
-    convention = &ConventionFor(info.scheme);
-    RestoredLayer& job = report.layers.emplace_back(
-        RestoredLayer{name, info.tensor, false, Name(info.scheme), 0, stored->caveat});
-    for (const auto& part : stored->view.parts) job.quantized_bytes += std::ssize(part.second);
-    if (model.config) {
-      job.name = convention->PlainName(model.config->architecture, name);
-      job.transposed = info.tensor.shape.size() == 2 && IsFloat(info.tensor.dtype) &&
-                       convention->TransposesConv1d() && model.config->architecture.IsConv1d(name);
-      if (job.transposed) std::ranges::reverse(job.tensor.shape);
-    }
-    absl::StrAppend(&output.variant, ToString(info.scheme), std::string(Name(info.tensor.dtype)),
-                    " ", ToString(info.tensor.shape));
-    const auto present = std::ranges::find_if(
-        stored->keys, [&](const auto& key) { return model.shard_of.contains(key); });
-    output.entries.push_back(
-        {job.name, model.shard_of.at(*present), Bytes(info.tensor), std::nullopt,
-         [&job](SafetensorsWriter& writer) {
-           return writer.Declare(job.name, StoredTensor::Of(job.tensor));
-         },
-         [&, &view = stored->view](SafetensorsWriter& writer, Tracker& tracker) {
-           return Restore(server, view, job, writer, tracker);
-         }});
-  }
-  QUANTD_ASSIGN_OR_RETURN(const auto dropped, AddCopies(model, *convention, consumed, output));
-  observer.Drops(dropped);
-  if (model.config) {
-    output.config = PlainConfig(*model.config);
+  Output output{.metadata = model.file.metadata, .config = plain.config};
+  for (const auto& [name, value] : plain.values)
+    output.entries.push_back(Entry::Of(server, name, value));
+  auto layer = plain.layers.begin();
+  for (const auto& tensor : tensors)
+    output.variant += VariantOf(tensor.second->view.info, (*layer++)->tensor.dtype);
+  if (const std::optional<ModelConfig>& config = model.config) {
     output.metadata["format"] = "pt";
+    output.released = [&, &config = *config] {
+      return AsReleased(model, config, tensors, args.hints.dtype);
+    };
   }
+  DequantizeReport report{.layers = {}, .warnings = plain.warnings};
   const absl::Time start = absl::Now();
   QUANTD_ASSIGN_OR_RETURN(report.written, Write(model, output, args.output, observer));
   report.time = absl::Now() - start;
+  for (const auto& done : plain.layers) report.layers.push_back(*done);
   return report;
 }
 

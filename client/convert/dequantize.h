@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/convert/output.h"
+#include "client/convert/restore.h"
 
 namespace quantd::convert {
 
@@ -11,22 +12,11 @@ struct DequantizeArgs {
   ReadHints hints;
 };
 
-struct RestoredLayer {
-  std::string name;
-  // As the output has it.
-  TensorInfo tensor;
-  bool transposed = false;
-  std::string_view scheme;
-  int64_t quantized_bytes = 0;
-  std::string caveat;
-  // Empty unless it was done in this run.
-  std::optional<absl::Duration> time = {};
-};
-
 struct DequantizeReport {
   std::vector<RestoredLayer> layers;
   absl::Duration time = {};
   Written written = {};
+  std::vector<std::string> warnings = {};
 };
 
 absl::StatusOr<DequantizeReport> Dequantize(const Server& server, const DequantizeArgs& args,

@@ -23,8 +23,12 @@ namespace fs = std::filesystem;
 // Says which conversion a directory holds. Its first line is its format's version.
 constexpr const char* kStampName = ".quantctl";
 
+// So that a shard's header stays within the format's 100 MB. The first release had no such limit.
+constexpr size_t kMostEntries = 40000;
+constexpr size_t kReleasedEntries = SIZE_MAX;
+
 // A shard of the input is never joined with another, but may be cut.
-std::vector<Shard> PlanShards(const Output& output, const OutputOptions& options) {
+std::vector<Shard> PlanShards(const Output& output, const OutputOptions& options, size_t most_entries) {
   std::multimap<std::pair<size_t, std::string>, const Entry*> order;
   for (const Entry& entry : output.entries) order.insert({{entry.shard, entry.name}, &entry});
   std::vector<Shard> shards;
@@ -32,7 +36,7 @@ std::vector<Shard> PlanShards(const Output& output, const OutputOptions& options
   for (const auto& [key, entry] : order) {
     bytes += entry->bytes;
     if (shards.empty() || shards.back().entries[0]->shard != entry->shard ||
-        bytes > options.shard_mib << 20) {
+        bytes > options.shard_mib << 20 || shards.back().entries.size() == most_entries) {
       shards.emplace_back();
       bytes = entry->bytes;
     }
@@ -46,14 +50,11 @@ std::vector<Shard> PlanShards(const Output& output, const OutputOptions& options
   return shards;
 }
 
-// Covers all that decides the shards' bytes. To hash the input itself would take as long as to
-// convert it, so its files count by size and time.
-absl::StatusOr<std::string> Stamp(const Model& model, const Output& output,
-                                  const std::vector<Shard>& shards) {
+// Covers the plan, and the input's sizes and times. Each shard has a hash of its own values.
+std::string Stamp(const Model& model, const Output& output, const std::vector<Shard>& shards) {
   std::string facts = output.config + output.variant;
   for (const SafetensorsFile& input : model.shards) {
-    struct stat status{};
-    if (stat(input.path.c_str(), &status) != 0) return FileError("open", input.path);
+    const struct stat& status = input.status;
     absl::StrAppend(&facts, status.st_size, " ", status.st_mtim.tv_sec, ".", status.st_mtim.tv_nsec,
                     "\n");
   }
@@ -69,16 +70,44 @@ absl::StatusOr<std::string> Stamp(const Model& model, const Output& output,
   return absl::StrCat("1\n", absl::BytesToHexString(digest), "\n");
 }
 
-absl::Status WriteText(const fs::path& path, const std::string& text) {
-  QUANTD_ASSIGN_OR_RETURN(const auto file, AtomicFile::Create(path));
+fs::perms PermissionsOf(const fs::path& path) {
+  std::error_code ignored;
+  return fs::status(path, ignored).permissions();
+}
+
+bool Exists(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+absl::Status WriteText(const fs::path& path, const std::string& text, fs::perms source) {
+  QUANTD_ASSIGN_OR_RETURN(const auto file, AtomicFile::Create(path, source));
   QUANTD_RETURN_IF_ERROR(file->Write(0, AsBytes(text)));
   return file->Commit();
 }
 
-absl::Status CopyFile(const fs::path& from, const fs::path& to) {
+// It is open to no one who cannot read `like`. One that exists stays as it is.
+absl::Status MakeDirectory(const fs::path& directory, const fs::path& like) {
+  std::error_code error;
+  const fs::path whole = (directory / "").parent_path();
+  if (whole.has_parent_path()) fs::create_directories(whole.parent_path(), error);
+  if (error) return Invalid("cannot create '", directory.string(), "': ", error.message());
+  const mode_t mode = 0700 | (static_cast<mode_t>(PermissionsOf(like)) & 0077);
+  return mkdir(whole.c_str(), mode) == 0 || errno == EEXIST
+             ? absl::OkStatus()
+             : FileError("create", directory.string());
+}
+
+absl::Status CopyCompanion(const fs::path& input, const fs::path& output, const fs::path& name) {
+  fs::path below;
+  for (const fs::path& step : name.parent_path()) {
+    below /= step;
+    QUANTD_RETURN_IF_ERROR(MakeDirectory(output / below, input / below));
+  }
+  const fs::path from = input / name;
   const Descriptor source(open(from.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (!source.valid()) return FileError("open", from.string());
-  QUANTD_ASSIGN_OR_RETURN(const auto file, AtomicFile::Create(to));
+  QUANTD_ASSIGN_OR_RETURN(const auto file, AtomicFile::Create(output / name, PermissionsOf(from)));
   std::vector<uint8_t> block(1 << 20);
   for (int64_t at = 0, count = 0; (count = read(source.get(), block.data(), block.size())) != 0;
        at += count) {
@@ -88,31 +117,79 @@ absl::Status CopyFile(const fs::path& from, const fs::path& to) {
   return file->Commit();
 }
 
-// Whether the directory holds this same conversion, whole or in part. Fails if it holds anything
-// else.
-absl::StatusOr<bool> Resumes(const fs::path& directory, const std::string& stamp) {
+// What is still to be done in a directory.
+struct Remainder {
+  std::vector<Shard> shards;
+  // Files of the first release's plan that this one has no place for.
+  std::vector<fs::path> stale = {};
+  bool stamped = false;
+};
+
+// The first release chose layers by other rules, and its config may be wrong. Those of its shards
+// that are still right are kept.
+absl::Status FindStale(const Output& released, const Output& output,
+                       const std::vector<Shard>& shards, const OutputOptions& options,
+                       Remainder& remainder) {
+  const fs::path directory = options.path;
+  for (const Shard& old : PlanShards(released, options, kReleasedEntries)) {
+    const auto in = [&](const std::vector<Shard>& list) {
+      return std::ranges::count(list, old.path, &Shard::path) > 0;
+    };
+    if (Exists(old.path) && (!in(shards) || in(remainder.shards)))
+      remainder.stale.emplace_back(old.path);
+  }
+  const absl::StatusOr<std::string> config = ReadText(directory / kConfigName);
+  if (config.ok() && *config != released.config && *config != output.config &&
+      !remainder.stale.empty()) {
+    return Invalid("'", options.path,
+                   "' has to be converted again, but its config was edited; move that away, or "
+                   "name another directory");
+  }
+  if (!remainder.stale.empty()) remainder.stale.push_back(directory / kIndexName);
+  // First, so that no loader takes the directory for finished.
+  if (config.ok() && *config == released.config)
+    remainder.stale.insert(remainder.stale.begin(), directory / kConfigName);
+  return absl::OkStatus();
+}
+
+// Fails if the directory holds anything but this same conversion, whole or in part.
+absl::StatusOr<Remainder> Inspect(const Model& model, const Output& output,
+                                  const std::vector<Shard>& shards, const OutputOptions& options) {
+  const fs::path directory = options.path;
   std::error_code error;
-  if (!fs::exists(directory, error)) return false;
+  if (!Exists(directory)) return Remainder{shards};
   if (!fs::is_directory(directory, error))
-    return Invalid("'", directory.string(), "' exists and is not a directory");
+    return Invalid("'", options.path, "' exists and is not a directory");
   const absl::StatusOr<std::string> earlier = ReadText(directory / kStampName);
-  if (earlier.ok() && *earlier == stamp) return true;
-  for (const auto& entry : fs::directory_iterator(directory, error)) {
-    const std::string name = entry.path().filename();
-    if (name[0] == '.' || name == "lost+found") continue;
+  Remainder remainder{.shards = {},
+                      .stamped = earlier.ok() && *earlier == Stamp(model, output, shards)};
+  std::optional<Output> released =
+      earlier.ok() && !remainder.stamped ? output.released() : std::nullopt;
+  if (released && *earlier != Stamp(model, *released, PlanShards(*released, options, kReleasedEntries)))
+    released.reset();
+  if (!remainder.stamped && !released) {
+    QUANTD_ASSIGN_OR_RETURN(std::set<std::string> names, ListDirectory(directory));
+    names.erase("lost+found");
+    if (names.empty()) return Remainder{shards};
     return Invalid(
-        "'", directory.string(), "' ",
+        "'", options.path, "' ",
         earlier.ok() ? "holds a conversion of other input, or with other options" : "is not empty",
         "; remove it, or name another directory");
   }
-  return false;
+  for (const Shard& shard : shards) {
+    QUANTD_ASSIGN_OR_RETURN(const bool written, IsWritten(model, shard, options.jobs));
+    if (!written) remainder.shards.push_back(shard);
+  }
+  if (released) QUANTD_RETURN_IF_ERROR(FindStale(*released, output, shards, options, remainder));
+  return remainder;
 }
 
 // The lock lasts as long as the result.
-absl::StatusOr<Descriptor> Claim(const fs::path& directory) {
-  std::error_code error;
-  fs::create_directories(directory, error);
-  if (error) return Invalid("cannot create '", directory.string(), "': ", error.message());
+absl::StatusOr<Descriptor> Claim(const fs::path& directory, const Model& model) {
+  QUANTD_RETURN_IF_ERROR(MakeDirectory(directory, model.path));
+  if (std::error_code ignored; !fs::is_directory(directory, ignored)) {
+    return Invalid("'", directory.string(), "' exists and is not a directory");
+  }
   Descriptor lock(open(directory.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!lock.valid()) return FileError("open", directory.string());
   // Some network file systems have no such locks.
@@ -122,7 +199,8 @@ absl::StatusOr<Descriptor> Claim(const fs::path& directory) {
   return lock;
 }
 
-absl::Status WriteIndex(const fs::path& directory, const std::vector<Shard>& shards) {
+absl::Status WriteIndex(const fs::path& directory, const std::vector<Shard>& shards,
+                        fs::perms source) {
   nlohmann::json map;
   size_t total = 0;
   for (const Shard& shard : shards) {
@@ -134,7 +212,7 @@ absl::Status WriteIndex(const fs::path& directory, const std::vector<Shard>& sha
     }
   }
   const nlohmann::json index = {{"metadata", {{"total_size", total}}}, {"weight_map", map}};
-  return WriteText(directory / kIndexName, index.dump(2) + "\n");
+  return WriteText(directory / kIndexName, index.dump(2) + "\n", source);
 }
 
 }  // namespace
@@ -142,33 +220,44 @@ absl::Status WriteIndex(const fs::path& directory, const std::vector<Shard>& sha
 absl::StatusOr<Written> WriteDirectory(const Model& model, const Output& output,
                                        const OutputOptions& options, Observer& observer) {
   const fs::path directory = options.path;
-  const std::vector<Shard> shards = PlanShards(output, options);
-  QUANTD_ASSIGN_OR_RETURN(const std::string stamp, Stamp(model, output, shards));
-  std::vector<std::string> companions = model.companions;
-  // GPTQ's and AWQ's settings, which would be wrong for the output.
-  std::erase_if(companions, [](const auto& name) {
-    return name == "quantize_config.json" || name == "quant_config.json";
-  });
+  const std::vector<Shard> shards = PlanShards(output, options, kMostEntries);
+  std::vector<std::string> companions = model.companions.files;
+  // They describe the input's quantization, and would be wrong for the output.
+  std::erase_if(companions,
+                [](const auto& name) { return std::ranges::count(kSettingsFiles, name) > 0; });
 
-  QUANTD_ASSIGN_OR_RETURN(const Descriptor lock, options.dry_run ? Descriptor() : Claim(directory));
-  QUANTD_ASSIGN_OR_RETURN(const bool resumes, Resumes(directory, stamp));
-  std::vector<Shard> missing;
-  std::ranges::copy_if(shards, std::back_inserter(missing), [&](const Shard& shard) {
-    return !resumes || !SafetensorsFile::Open(shard.path).ok();
-  });
-  if (!options.dry_run && !resumes)
-    QUANTD_RETURN_IF_ERROR(WriteText(directory / kStampName, stamp));
-  QUANTD_RETURN_IF_ERROR(WriteShards(model, output, missing, options, observer));
+  QUANTD_ASSIGN_OR_RETURN(const Descriptor lock,
+                          options.dry_run ? Descriptor() : Claim(directory, model));
+  QUANTD_ASSIGN_OR_RETURN(const Remainder remainder, Inspect(model, output, shards, options));
+  if (!options.dry_run && !remainder.stamped) {
+    for (const fs::path& path : remainder.stale) {
+      if (unlink(path.c_str()) != 0 && errno != ENOENT) return FileError("remove", path.string());
+    }
+    QUANTD_RETURN_IF_ERROR(
+        WriteText(directory / kStampName, Stamp(model, output, shards), model.permissions()));
+  }
+  QUANTD_RETURN_IF_ERROR(WriteShards(model, output, remainder.shards, options, observer));
+  // Files that are there already may have been edited since, so they stay.
   if (!options.dry_run) {
-    if (shards.size() > 1) QUANTD_RETURN_IF_ERROR(WriteIndex(directory, shards));
+    if (shards.size() > 1 && !Exists(directory / kIndexName))
+      QUANTD_RETURN_IF_ERROR(WriteIndex(directory, shards, model.permissions()));
     for (const std::string& name : companions) {
-      QUANTD_RETURN_IF_ERROR(CopyFile(fs::path(model.path) / name, directory / name));
+      if (!Exists(directory / name))
+        QUANTD_RETURN_IF_ERROR(CopyCompanion(model.path, directory, name));
     }
     // So that no crash leaves the config without the rest.
     fsync(lock.get());
-    QUANTD_RETURN_IF_ERROR(WriteText(directory / kConfigName, output.config));
+    if (!Exists(directory / kConfigName)) {
+      QUANTD_RETURN_IF_ERROR(WriteText(directory / kConfigName, output.config,
+                                       PermissionsOf(fs::path(model.path) / kConfigName)));
+    }
   }
-  Written written{0, 0, shards.size(), shards.size() - missing.size(), companions, model.others};
+  Written written{0,
+                  0,
+                  shards.size(),
+                  shards.size() - remainder.shards.size(),
+                  companions,
+                  model.companions.others};
   for (const auto& tensor : model.file.tensors)
     written.input_bytes += std::ssize(tensor.second.bytes);
   for (const Shard& shard : shards) written.bytes += shard.bytes();

@@ -5,14 +5,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <cstring>
 #include <filesystem>
-#include <fstream>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "client/convert/containers/json.h"
 #include "client/convert/conventions/record.h"
+#include "client/convert/hub.h"
 #include "common/files.h"
 #include "common/status.h"
 
@@ -22,34 +20,11 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr const char* kLfsPointer = "version https://git-lfs";
-
-absl::Status LfsError(const std::string& path) {
-  return Invalid(path, " is a Git LFS pointer; fetch the real file with `git lfs pull`");
-}
-
-bool EndsWithAny(const std::string& name, std::initializer_list<const char*> suffixes) {
-  return std::ranges::any_of(suffixes, [&](const char* one) { return absl::EndsWith(name, one); });
-}
-
-bool IsPickle(const std::string& name) {
-  return EndsWithAny(name, {".bin", ".pt", ".pth", ".ckpt"});
-}
-
-bool HoldsWeights(const std::string& name) {
-  return IsPickle(name) ||
-         EndsWithAny(name, {".safetensors", ".gguf", ".h5", ".msgpack", ".ot", ".onnx",
-                            ".onnx_data", ".tflite", ".npz", ".index.json"});
-}
-
 absl::StatusOr<json> ReadObject(const std::string& path, std::string& text) {
   QUANTD_ASSIGN_OR_RETURN(text, ReadText(path));
-  if (absl::StartsWith(text, kLfsPointer)) return LfsError(path);
+  QUANTD_RETURN_IF_ERROR(CheckFetched(path, text));
   try {
-    json object = json::parse(text, [](int depth, json::parse_event_t /*event*/, json& /*value*/) {
-      Require(depth < 64, "it is nested too deeply");
-      return true;
-    });
+    json object = ParseJson(text);
     if (object.is_object()) return object;
     return Invalid(path, " is not a JSON object");
   } catch (const std::exception& error) {
@@ -60,15 +35,11 @@ absl::StatusOr<json> ReadObject(const std::string& path, std::string& text) {
 absl::StatusOr<ModelConfig> ReadConfig(const fs::path& directory) {
   ModelConfig config;
   QUANTD_ASSIGN_OR_RETURN(json object, ReadObject(directory / kConfigName, config.text));
-  if (object["model_type"].is_string()) config.architecture.model_type = object["model_type"];
-  if (object["vocab_size"].is_number_integer())
-    config.architecture.vocab_size = object["vocab_size"];
-  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
-    if (object["dtype"] == TorchName(dtype) || object["torch_dtype"] == TorchName(dtype)) {
-      config.dtype = dtype;
-    }
-  }
-  config.quantized = !object["quantization_config"].empty() || !object["quantization"].empty();
+  const json& vocabulary = object["vocab_size"];
+  config.architecture =
+      Architecture::Of(object["model_type"].is_string() ? object["model_type"] : "",
+                       vocabulary.is_number_integer() ? vocabulary.get<int64_t>() : 0);
+  config.dtype = TorchType(object["dtype"].is_null() ? object["torch_dtype"] : object["dtype"]);
   return config;
 }
 
@@ -120,8 +91,9 @@ absl::StatusOr<Promises> FindShards(const std::string& path, const std::set<std:
   return Invalid(path, " has no safetensors file");
 }
 
-absl::Status AddShard(Model& model, const std::string& name,
-                      const std::vector<std::string>& promised) {
+// `homes` has the shard that the index gives for each key.
+absl::Status AddShard(Model& model, const std::string& name, const Promises& promises,
+                      const std::map<std::string, std::string>& homes) {
   const fs::path path = fs::path(model.path) / name;
   if (std::error_code ignored; !fs::exists(path, ignored)) {
     return absl::NotFoundError(
@@ -129,11 +101,13 @@ absl::Status AddShard(Model& model, const std::string& name,
                      fs::is_symlink(path, ignored) ? ": its link is broken" : ""));
   }
   QUANTD_ASSIGN_OR_RETURN(SafetensorsFile shard, SafetensorsFile::Open(path));
-  for (const std::string& key : promised) {
+  for (const std::string& key : promises.at(name)) {
     if (shard.Find(key) == nullptr)
       return Invalid(shard.path, " lacks '", key, "', which the index puts there");
   }
   for (const auto& [key, tensor] : shard.tensors) {
+    // An older copy, over which the index has put another file's.
+    if (const auto home = homes.find(key); home != homes.end() && home->second != name) continue;
     if (!model.shard_of.emplace(key, model.shards.size()).second) {
       return Invalid("'", key, "' is in both ", model.shards[model.shard_of[key]].path, " and ",
                      shard.path);
@@ -155,28 +129,15 @@ absl::Status MergeMetadata(Model& model) {
   return absl::OkStatus();
 }
 
-// Now, and not after hours of work on the weights.
-absl::Status CheckCompanion(const fs::path& path) {
-  if (std::error_code ignored; !fs::is_regular_file(path, ignored)) {
-    return Invalid("'", path.string(), "' is a broken link, or not a regular file");
-  }
-  std::string start(std::strlen(kLfsPointer), '\0');
-  std::ifstream(path).read(start.data(), std::ssize(start));
-  const std::string name = path.filename();
-  const bool needed = EndsWithAny(name, {".json", ".model", ".txt", ".tiktoken"});
-  return needed && start == kLfsPointer ? LfsError(path) : absl::OkStatus();
-}
-
 absl::Status OpenDirectory(Model& model) {
-  std::set<std::string> names;
-  std::error_code error;
-  for (const auto& entry : fs::directory_iterator(model.path, error)) {
-    if (const std::string name = entry.path().filename(); name[0] != '.') names.insert(name);
-  }
-  if (error) return Invalid("cannot list '", model.path, "': ", error.message());
+  QUANTD_ASSIGN_OR_RETURN(std::set<std::string> names, ListDirectory(model.path));
   QUANTD_ASSIGN_OR_RETURN(const Promises promises, FindShards(model.path, names));
-  for (const auto& [name, promised] : promises)
-    QUANTD_RETURN_IF_ERROR(AddShard(model, name, promised));
+  std::map<std::string, std::string> homes;
+  for (const auto& [name, keys] : promises) {
+    for (const std::string& key : keys) homes[key] = name;
+  }
+  for (const auto& shard : promises)
+    QUANTD_RETURN_IF_ERROR(AddShard(model, shard.first, promises, homes));
   if (!names.contains(kConfigName)) {
     return Invalid(model.path, " has no ", kConfigName,
                    ", so it is not a whole model; name a safetensors file to convert that alone");
@@ -184,13 +145,10 @@ absl::Status OpenDirectory(Model& model) {
   QUANTD_ASSIGN_OR_RETURN(model.config, ReadConfig(model.path));
   // Other libraries' settings are looked for beside this path.
   model.file.path = fs::path(model.path) / "";
-  for (const std::string& name : names) {
-    if (promises.contains(name) || name == kConfigName || name == kIndexName) continue;
-    const fs::path path = fs::path(model.path) / name;
-    const bool other = HoldsWeights(name) || fs::is_directory(path, error);
-    if (!other) QUANTD_RETURN_IF_ERROR(CheckCompanion(path));
-    (other ? model.others : model.companions).push_back(name);
-  }
+  std::erase_if(names, [&](const std::string& name) {
+    return promises.contains(name) || name == kConfigName || name == kIndexName;
+  });
+  QUANTD_ASSIGN_OR_RETURN(model.companions, FindCompanions(model.path, names));
   return MergeMetadata(model);
 }
 
@@ -198,8 +156,8 @@ absl::Status OpenDirectory(Model& model) {
 
 absl::StatusOr<Model> Model::Open(const std::string& path) {
   Model model;
-  model.path = path;
-  if (std::error_code ignored; fs::is_directory(path, ignored)) {
+  QUANTD_ASSIGN_OR_RETURN(model.path, ResolveHubId(path));
+  if (std::error_code ignored; fs::is_directory(model.path, ignored)) {
     QUANTD_RETURN_IF_ERROR(OpenDirectory(model));
     return model;
   }
@@ -207,6 +165,24 @@ absl::StatusOr<Model> Model::Open(const std::string& path) {
   for (const auto& tensor : model.file.tensors) model.shard_of[tensor.first] = 0;
   model.shards = {model.file};
   return model;
+}
+
+Values Model::Tensors() const {
+  Values values;
+  for (const auto& [key, tensor] : file.tensors)
+    values.emplace_hint(values.end(), key, Value{tensor, shard_of.at(key), {key}});
+  return values;
+}
+
+absl::Status Model::CheckUnchanged() const {
+  for (const SafetensorsFile& shard : shards) QUANTD_RETURN_IF_ERROR(shard.CheckUnchanged());
+  return absl::OkStatus();
+}
+
+std::filesystem::perms Model::permissions() const {
+  auto common = fs::perms::all;
+  for (const SafetensorsFile& shard : shards) common &= shard.permissions();
+  return common;
 }
 
 void Forget(ByteView mapped) {

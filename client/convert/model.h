@@ -9,7 +9,8 @@
 #include <vector>
 
 #include "client/convert/architectures/architecture.h"
-#include "client/convert/containers/safetensors.h"
+#include "client/convert/companions.h"
+#include "client/convert/value.h"
 
 namespace quantd::convert {
 
@@ -21,7 +22,6 @@ struct ModelConfig {
   std::string text;
   Architecture architecture;
   std::optional<DType> dtype;
-  bool quantized = false;
 };
 
 struct Model {
@@ -33,12 +33,17 @@ struct Model {
 
   // The rest is for a directory only.
   std::optional<ModelConfig> config;
-  // The names of what belongs with the weights, such as the tokenizer's files.
-  std::vector<std::string> companions;
-  // The names of other copies of the weights, and of directories.
-  std::vector<std::string> others;
+  Companions companions;
 
+  // `path` may also be the id of a model in the local cache of the Hugging Face hub.
   static absl::StatusOr<Model> Open(const std::string& path);
+
+  // As they are stored.
+  Values Tensors() const;
+  // Fails if a file of weights has been written to since it was opened.
+  absl::Status CheckUnchanged() const;
+  // Those that all of these files have.
+  std::filesystem::perms permissions() const;
 };
 
 // Takes the pages of some of a mapped file's bytes out of this process's resident memory. They can

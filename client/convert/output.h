@@ -15,17 +15,19 @@ namespace quantd::convert {
 // One tensor of the output, with all of its keys.
 struct Entry {
   std::string name;
-  // Of the input.
+  // Of the input: where it lies, and the keys that it is made from.
   size_t shard = 0;
-  // Also its units of work for the tracker.
+  std::vector<std::string> sources;
   int64_t bytes = 0;
   // For the record, if it is quantized.
   std::optional<QuantizedInfo> info;
   std::function<absl::Status(SafetensorsWriter&)> declare;
-  // Empty for a copy. Several run at once.
+  // Several run at once. One that calls the server reports `bytes` units of work.
   std::function<absl::Status(SafetensorsWriter&, Tracker&)> produce;
+  bool calls_server = true;
 
-  static Entry Copy(const Model& model, const std::string& key, const std::string& name);
+  // The server and the value must outlive it.
+  static Entry Of(const Server& server, const std::string& name, const Value& value);
 };
 
 struct Output {
@@ -36,6 +38,9 @@ struct Output {
   // For a directory: its config, and any options that change the bytes but not the entries.
   std::string config = {};
   std::string variant = {};
+  // What the first release planned for the same command, if it took that. Only names, sizes,
+  // schemes and the two fields above count: they tell whether it began a directory.
+  std::function<std::optional<Output>()> released = nullptr;
 };
 
 struct OutputOptions {
@@ -67,6 +72,10 @@ struct Shard {
 
   int64_t bytes() const;
 };
+
+// Whether the file at the shard's path is that shard, finished. Fails if it is one of the same
+// form, but made from other values.
+absl::StatusOr<bool> IsWritten(const Model& model, const Shard& shard, int jobs);
 
 // Each appears whole or not at all. A dry run only checks that they could be laid out.
 absl::Status WriteShards(const Model& model, const Output& output, const std::vector<Shard>& shards,

@@ -1,8 +1,5 @@
 #include "client/convert/quantize.h"
 
-#include <absl/strings/match.h>
-#include <absl/strings/strip.h>
-
 #include "common/status.h"
 
 namespace quantd::convert {
@@ -13,7 +10,8 @@ constexpr int64_t kMaxStateBytes = 1024;
 
 absl::Status Declare(const Job& job, SafetensorsWriter& writer) {
   const Keys keys = KeysFor(job.name, job.op.info);
-  for (const Part& part : job.signature.outputs) {
+  QUANTD_ASSIGN_OR_RETURN(const Signature signature, Describe(job.op));
+  for (const Part& part : signature.outputs) {
     const auto key = keys.parts.find(part.name);
     if (key == keys.parts.end()) continue;
     QUANTD_RETURN_IF_ERROR(part.ragged
@@ -29,7 +27,7 @@ absl::Status Declare(const Job& job, SafetensorsWriter& writer) {
 
 // A job's parts in the output file, to write and then to read back. Those that have no key are kept
 // here.
-class StoredParts : public Sink, public Source {
+class StoredParts : public PartStore {
  public:
   StoredParts(SafetensorsWriter& writer, const Keys& keys) : writer_(writer), keys_(keys.parts) {}
 
@@ -37,7 +35,8 @@ class StoredParts : public Sink, public Source {
 
   absl::Status Write(const Part& part, int64_t at, ByteView bytes) override {
     if (keys_.contains(part.name)) return writer_.Write(keys_.at(part.name), at, bytes);
-    std::ranges::copy(bytes, std::back_inserter(loose_[part.name]));
+    loose_[part.name].resize(part.bytes());
+    std::ranges::copy(bytes, loose_[part.name].begin() + at);
     return absl::OkStatus();
   }
 
@@ -53,62 +52,47 @@ class StoredParts : public Sink, public Source {
   LooseParts loose_;
 };
 
-absl::Status RunJob(const Server& server, const Job& job, bool with_error,
-                    SafetensorsWriter& writer, Tracker& tracker, QuantizedLayer& outcome) {
-  std::vector<uint8_t> room;
-  const TensorView values = job.Values(room);
+absl::Status WriteJob(const Server& server, const Job& job, bool measure, SafetensorsWriter& writer,
+                      Tracker& tracker, QuantizedLayer& layer) {
   const Keys keys = KeysFor(job.name, job.op.info);
-  MemorySource source({{"values", values.data}});
   StoredParts parts(writer, keys);
-  const int64_t work = with_error ? outcome.bytes / 2 : outcome.bytes;
-  const absl::Time start = absl::Now();
-  QUANTD_ASSIGN_OR_RETURN(
-      const Summary summary,
-      server.client.Run(job.op, source, parts, tracker.Track(server.Call(), job.name, work)));
-  outcome.time = absl::Now() - start;
-  outcome.bytes = 0;
-  for (const auto& [part, bytes] : summary.part_bytes) {
-    outcome.bytes += bytes;
-    if (part == "outlier_cols") outcome.outlier_cols = bytes / 8;
-  }
-  for (const auto& [key, tensor] : keys.constants) {
+  QUANTD_ASSIGN_OR_RETURN(const Quantized done, RunJob(server, job, measure, parts, tracker));
+  layer = {job.name,          job.original, job.transposed, done.bytes,
+           done.outlier_cols, done.error,   done.time};
+  for (const auto& [key, tensor] : keys.constants)
     QUANTD_RETURN_IF_ERROR(writer.Write(key, 0, tensor.data));
-  }
-  if (!keys.state.empty()) {
-    const std::string state = ConventionFor(job.op.info.scheme).State(job.op.info, parts.loose());
-    QUANTD_RETURN_IF_ERROR(writer.Write(keys.state, 0, AsBytes(state)));
-  }
-  if (with_error) {
-    ErrorMeter meter(values);
-    const CallOptions call = tracker.Track(server.Call(), job.name, work);
-    QUANTD_RETURN_IF_ERROR(
-        server.client.Run(DequantizeOp{job.op.info}, parts, meter, call).status());
-    outcome.error = meter.error();
-  }
-  Forget(job.stored.data);
-  return absl::OkStatus();
+  if (keys.state.empty()) return absl::OkStatus();
+  const std::string state = ConventionFor(job.op.info.scheme).State(job.op.info, parts.loose());
+  return writer.Write(keys.state, 0, AsBytes(state));
 }
 
-// All but the quantized tensors.
-absl::StatusOr<Output> StartOutput(const Model& model, const Selection& selection,
-                                   const Scheme& scheme) {
+// Its entries for the jobs come first, and produce nothing yet.
+Output PlanOutput(const Server& server, const Model& model, const PlainModel& plain,
+                  const Selection& selection) {
   Output output{.metadata = model.file.metadata};
-  std::set<std::string> modules(HeadNames().begin(), HeadNames().end());
-  for (const Passed& left : selection.left) {
-    output.entries.push_back(Entry::Copy(model, left.name, left.name));
-    if (model.file.Find(left.name)->shape.size() == 2 && absl::EndsWith(left.name, ".weight")) {
-      modules.emplace(absl::StripSuffix(left.name, ".weight"));
-    }
+  for (const Job& job : selection.jobs) {
+    // With the type that it had, which is the one to restore.
+    const QuantizedInfo info{job.op.info.scheme, {job.original.dtype, job.op.info.tensor.shape}};
+    output.entries.push_back(
+        {job.name, job.values.shard, job.values.sources, job.quantized_bytes, info,
+         [&job](SafetensorsWriter& writer) { return Declare(job, writer); }, nullptr});
   }
-  QUANTD_ASSIGN_OR_RETURN(output.record, ReadRecord(model.file));
-  if (model.config) {
-    const DType dtype = model.config->dtype.value_or(selection.jobs[0].stored.info.dtype);
-    Json config = Json::parse(model.config->text);
-    ConventionFor(scheme).WriteConfig({model.config->architecture, scheme, dtype, modules}, config);
-    output.config = config.dump(2) + "\n";
-    output.metadata["format"] = ConventionFor(scheme).Framework();
+  for (const auto& [name, value] : selection.copies)
+    output.entries.push_back(Entry::Of(server, name, value));
+  if (const std::optional<Export>& exported = selection.exported) {
+    const Convention& convention = ConventionFor(exported->scheme);
+    OrderedJson config = ParseConfig(plain.config);
+    convention.WriteConfig(*exported, config);
+    output.config = ConfigText(config);
+    output.metadata["format"] = convention.Framework();
   }
   return output;
+}
+
+absl::Status CheckExportable(const Recipe& recipe) {
+  for (const Rule& rule : recipe.rules)
+    QUANTD_RETURN_IF_ERROR(ConventionFor(rule.scheme).CheckExportable(rule.scheme));
+  return ConventionFor(recipe.scheme).CheckExportable(recipe.scheme);
 }
 
 }  // namespace
@@ -116,28 +100,36 @@ absl::StatusOr<Output> StartOutput(const Model& model, const Selection& selectio
 absl::StatusOr<QuantizeReport> Quantize(const Server& server, const QuantizeArgs& args,
                                         Observer& observer) {
   QUANTD_ASSIGN_OR_RETURN(const Model model, Model::Open(args.in));
-  if (model.config) QUANTD_RETURN_IF_ERROR(ConventionFor(args.scheme).CheckExportable(args.scheme));
-  QUANTD_ASSIGN_OR_RETURN(const Selection selection, Select(model, args.scheme, args.filters));
+  if (model.config) QUANTD_RETURN_IF_ERROR(CheckExportable(args.recipe));
+  QuantizedTensors quantized;
+  QUANTD_ASSIGN_OR_RETURN(const PlainModel plain, ValuesToQuantize(server, model, quantized));
+  const Input input{model, plain.values, quantized};
+  QUANTD_ASSIGN_OR_RETURN(const Selection selection, Select(input, args.recipe));
+  observer.Drops(plain.dropped);
   observer.Leaves(selection.left);
-  if (selection.jobs.empty()) {
-    return Invalid("no tensor of ", args.in, " can be quantized as ",
-                   std::string(Name(args.scheme)));
-  }
+  QuantizeReport report;
+  QUANTD_ASSIGN_OR_RETURN(report.advice, Advise(input, args.recipe, selection, args.force));
+  std::ranges::copy(plain.warnings, std::back_inserter(report.advice.warnings));
 
-  QUANTD_ASSIGN_OR_RETURN(Output output, StartOutput(model, selection, args.scheme));
-  QuantizeReport report{std::vector<QuantizedLayer>(selection.jobs.size())};
-  for (size_t i = 0; i < report.layers.size(); ++i) {
-    const Job& job = selection.jobs[i];
-    report.layers[i] = {job.name, job.stored.info, job.transpose, job.QuantizedBytes()};
-    // With the type that it had, which is the one to restore.
-    const QuantizedInfo info{job.op.info.scheme, {job.stored.info.dtype, job.op.info.tensor.shape}};
-    output.entries.push_back({job.name, model.shard_of.at(job.key), job.QuantizedBytes(), info,
-                              [&job](SafetensorsWriter& writer) { return Declare(job, writer); },
-                              [&, i](SafetensorsWriter& writer, Tracker& tracker) {
-                                return RunJob(server, selection.jobs[i], !args.skip_error, writer,
-                                              tracker, report.layers[i]);
-                              }});
+  Output output = PlanOutput(server, model, plain, selection);
+  if (!model.config) {
+    QUANTD_ASSIGN_OR_RETURN(output.record, ReadRecord(model.file));
   }
+  for (const Job& job : selection.jobs) {
+    const size_t i = report.layers.size();
+    report.layers.push_back({job.name, job.original, job.transposed, job.quantized_bytes});
+    output.entries[i].produce = [&, i](SafetensorsWriter& writer, Tracker& tracker) {
+      return WriteJob(server, job, !args.skip_error, writer, tracker, report.layers[i]);
+    };
+  }
+  absl::StatusOr<Selection> released;
+  output.released = [&]() -> std::optional<Output> {
+    if (!args.recipe.rules.empty() || args.recipe.dynamic_activations || !quantized.empty())
+      return std::nullopt;
+    released = Select({model, plain.values, quantized, true}, args.recipe);
+    return released.ok() ? std::optional(PlanOutput(server, model, plain, *released))
+                         : std::nullopt;
+  };
   const absl::Time start = absl::Now();
   QUANTD_ASSIGN_OR_RETURN(report.written, Write(model, output, args.output, observer));
   report.time = absl::Now() - start;

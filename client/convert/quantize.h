@@ -1,18 +1,19 @@
 // Quantizes a file or a model.
 #pragma once
 
-#include "client/convert/error_meter.h"
+#include "client/convert/advice.h"
+#include "client/convert/measure.h"
 #include "client/convert/output.h"
-#include "client/convert/selection.h"
 
 namespace quantd::convert {
 
 struct QuantizeArgs {
   std::string in;
   OutputOptions output;
-  Scheme scheme;
-  Filters filters;
+  Recipe recipe;
   bool skip_error = false;
+  // Writes a model that no engine is known to load.
+  bool force = false;
 };
 
 struct QuantizedLayer {
@@ -31,6 +32,7 @@ struct QuantizeReport {
   std::vector<QuantizedLayer> layers;
   absl::Duration time = {};
   Written written = {};
+  Advice advice = {};
 };
 
 absl::StatusOr<QuantizeReport> Quantize(const Server& server, const QuantizeArgs& args,

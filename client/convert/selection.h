@@ -1,12 +1,10 @@
-// Chooses the tensors to quantize, and gives them as their loader wants them.
+// Chooses the tensors to quantize and their schemes, and gives them as their loader wants them.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "client/convert/context.h"
-#include "client/convert/conventions/checkpoint.h"
-#include "client/convert/model.h"
+#include "client/convert/restore.h"
 
 namespace quantd::convert {
 
@@ -16,27 +14,57 @@ struct Filters {
   std::vector<std::string> exclude;
 };
 
+struct Rule {
+  std::string pattern;
+  Scheme scheme;
+
+  // From "REGEX=SPEC". Throws FormatError.
+  static Rule Parse(const std::string& text);
+};
+
+struct Recipe {
+  // For the tensors that no rule matches. The first rule that does, counts.
+  Scheme scheme;
+  std::vector<Rule> rules = {};
+  Filters filters = {};
+  // Whether the config is to have the engine quantize activations as it runs.
+  bool dynamic_activations = false;
+};
+
 struct Job {
-  // In the input, and in the output.
+  // In the plain model, and in the output.
   std::string key;
   std::string name;
-  TensorView stored;
-  bool transpose = false;
-  // Its tensor is `stored` after any transposing and narrowing.
+  // As the plain model has it.
+  TensorInfo original;
+  bool transposed = false;
+  // After any transposing and narrowing.
+  Value values;
   QuantizeOp op;
-  Signature signature;
-
-  // The values for `op`. Any that have to be made are kept in `room`.
-  TensorView Values(std::vector<uint8_t>& room) const;
   // An upper bound, if a part is ragged.
-  int64_t QuantizedBytes() const;
+  int64_t quantized_bytes = 0;
 };
 
 struct Selection {
   std::vector<Job> jobs;
   std::vector<Passed> left;
+  // Those that are left, by their names in the output.
+  Values copies;
+  // The rest is for a directory.
+  std::optional<Export> exported;
+  std::vector<std::string> warnings;
 };
 
-absl::StatusOr<Selection> Select(const Model& model, const Scheme& scheme, const Filters& filters);
+// What is to be quantized.
+struct Input {
+  const Model& model;
+  const Values& values;
+  // Those of a file that are quantized already.
+  const QuantizedTensors& quantized;
+  // Whether to choose as the first release did, by names alone.
+  bool as_released = false;
+};
+
+absl::StatusOr<Selection> Select(const Input& input, Recipe recipe);
 
 }  // namespace quantd::convert

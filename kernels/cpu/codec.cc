@@ -69,6 +69,11 @@ void Dequantize(const ops::DequantizeTask& task, const Context& context) {
   ops::RunDequantize(task, passes);
 }
 
+void Compare(const ops::CompareTask& task, const Context& context) {
+  EncodePasses passes(context);
+  ops::RunCompare(task, passes);
+}
+
 const char* TargetName() { return hwy::TargetName(HWY_TARGET); }
 
 }  // namespace
@@ -80,6 +85,7 @@ namespace quantd::cpu {
 
 HWY_EXPORT(Quantize);
 HWY_EXPORT(Dequantize);
+HWY_EXPORT(Compare);
 HWY_EXPORT(TargetName);
 
 void Run(const ops::QuantizeTask& task, const Context& context) {
@@ -88,6 +94,10 @@ void Run(const ops::QuantizeTask& task, const Context& context) {
 
 void Run(const ops::DequantizeTask& task, const Context& context) {
   HWY_DYNAMIC_DISPATCH(Dequantize)(task, context);
+}
+
+void Run(const ops::CompareTask& task, const Context& context) {
+  HWY_DYNAMIC_DISPATCH(Compare)(task, context);
 }
 
 const char* SimdName() { return HWY_DYNAMIC_DISPATCH(TargetName)(); }

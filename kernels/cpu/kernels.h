@@ -28,6 +28,7 @@ class Sizer : public ops::Sizer {
 void Run(const ops::QuantizeTask& task, const Context& context);
 void Run(const ops::DequantizeTask& task, const Context& context);
 void Run(const ops::MatmulTask& task, const Context& context);
+void Run(const ops::CompareTask& task, const Context& context);
 // These kernels read weights as they are stored, so there is nothing to do.
 inline void Run(const ops::PrepackTask& /*task*/, const Context& /*context*/) {}
 

@@ -52,6 +52,7 @@ cudaError_t Run(const ops::QuantizeTask& task, const Context& context);
 cudaError_t Run(const ops::DequantizeTask& task, const Context& context);
 cudaError_t Run(const ops::MatmulTask& task, const Context& context);
 cudaError_t Run(const ops::PrepackTask& task, const Context& context);
+cudaError_t Run(const ops::CompareTask& task, const Context& context);
 
 inline cudaError_t Run(const std::vector<ops::Task>& tasks, const Context& context) {
   for (const ops::Task& task : tasks) {

@@ -8,4 +8,10 @@ cudaError_t Run(const ops::QuantizeTask& task, const Context& context) {
   return passes.error();
 }
 
+cudaError_t Run(const ops::CompareTask& task, const Context& context) {
+  Launcher passes(context);
+  ops::RunCompare(task, passes);
+  return passes.error();
+}
+
 }  // namespace quantd::cuda

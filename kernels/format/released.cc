@@ -1,4 +1,4 @@
-// Members that programs written for the first release may call. A new scheme needs none of them.
+// Members that programs written for the first release may call. Later schemes have theirs inline.
 #include "kernels/format/storage.h"
 
 namespace quantd {

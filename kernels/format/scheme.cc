@@ -101,7 +101,8 @@ void SetField(S& scheme, std::string_view key, std::string_view text) {
       Reject(S::kName, ": ", key, ": ", error.what());
     }
   });
-  Require(found, S::kName, " has no parameter '", key, "'; it takes ", known);
+  Require(found, S::kName, " has no parameter '", key, "'; it takes ",
+          known.empty() ? "none" : known);
 }
 
 // Drops case, and white space other than between two words.

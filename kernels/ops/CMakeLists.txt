@@ -14,5 +14,5 @@ quantd_include(quantd_ops ${CMAKE_CURRENT_BINARY_DIR}/include)
 
 # What a backend needs to run tasks.
 add_library(quantd_passes INTERFACE)
-quantd_headers(quantd_passes int8_layer.h passes.h)
+quantd_headers(quantd_passes compare.h int8_layer.h passes.h)
 target_link_libraries(quantd_passes INTERFACE quantd_codecs quantd_ops)

@@ -45,6 +45,8 @@ struct Operands {
   bool whole = false;
   // Of the operation's subject.
   Layout layout = {};
+  // How many of that layout's units make one of the operation's.
+  int64_t grain = 1;
   // The input in which kernels count the position of a bad value, and what kNotFinite means there.
   std::string_view watched = {};
   std::string_view not_finite = "is NaN or infinite";

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/method/methods.h"
+#include "kernels/ops/compare.h"
 #include "kernels/ops/task.h"
 
 namespace quantd::ops {

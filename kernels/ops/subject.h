@@ -33,11 +33,13 @@ inline std::vector<Operand> StoredParts(const Scheme& scheme, const Layout& layo
 }
 
 // A run of units is a matrix of the same format.
-inline format::Matrix UnitsAsMatrix(const QuantizedInfo& info, const Layout& layout, Piece piece,
-                                    const Bindings& at) {
+inline format::Matrix UnitsAsMatrix(const QuantizedInfo& info, const Operands& operands,
+                                    Piece piece, const Bindings& at) {
+  const Layout& layout = operands.layout;
+  const int64_t unit = layout.unit * operands.grain;
   const Shape& shape = info.tensor.shape;
   const int64_t total = layout.flat ? Elements(shape) : Rows(shape);
-  const int64_t length = std::min(piece.count * layout.unit, total - piece.first * layout.unit);
+  const int64_t length = std::min(piece.count * unit, total - piece.first * unit);
   return layout.flat ? at.MatrixOf(info, layout, 1, length)
                      : at.MatrixOf(info, layout, length, Cols(shape));
 }

@@ -67,7 +67,17 @@ struct PrepackTask {
   void* packed = nullptr;
 };
 
-using Task = std::variant<QuantizeTask, DequantizeTask, MatmulTask, PrepackTask>;
+// Writes three floats for each stretch of values. See QuantizeOp::measure.
+struct CompareTask {
+  DType dtype = DType::kF32;
+  const void* original = nullptr;
+  const void* restored = nullptr;
+  int64_t count = 0;
+  int64_t stretch = 1;
+  float* errors = nullptr;
+};
+
+using Task = std::variant<QuantizeTask, DequantizeTask, MatmulTask, PrepackTask, CompareTask>;
 
 // These run in order, so each may use all of `scratch`.
 struct TaskList {

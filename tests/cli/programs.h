@@ -58,9 +58,10 @@ class ProgramTest : public testing::Test {
 
   void Save(const std::string& name, const std::map<std::string, convert::StoredTensor>& tensors,
             const convert::Metadata& metadata = {}) const {
-    convert::SafetensorsWriter writer(Path(name));
+    convert::SafetensorsWriter writer(Path(name), std::filesystem::perms::all);
     for (const auto& [key, tensor] : tensors) Must(writer.Declare(key, tensor));
     Must(writer.Begin(metadata));
+    for (const auto& [key, tensor] : tensors) Must(writer.Write(key, 0, tensor.bytes));
     Must(writer.Commit());
   }
 

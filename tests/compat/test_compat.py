@@ -4,7 +4,9 @@ import sys
 
 import numpy as np
 import pytest
+from models import ATTENTION, MLP, config_of, layers, read_model, write_model
 from programs import BIN, ROOT, run, sharing_server
+from safetensors import deserialize, safe_open
 from safetensors.numpy import save_file
 
 RELEASE = "b1529d8"
@@ -49,6 +51,11 @@ def test_python(client, server):
         assert run(sys.executable, PROGRAMS / "program.py", running.address, env=path) == "ok\n"
 
 
+def contents(path):
+    with safe_open(path, "np") as file:
+        return file.metadata(), sorted(deserialize(path.read_bytes()))
+
+
 @pytest.mark.parametrize("scheme", ["affine", "nf4:nested=true", "int8:threshold=3", "fp8", "int4"])
 def test_quantctl_writes_the_same_files_and_errors_in_every_pairing(scheme, tmp_path):
     values = np.random.default_rng(1).standard_normal((64, 256)).astype(np.float16)
@@ -61,5 +68,22 @@ def test_quantctl_writes_the_same_files_and_errors_in_every_pairing(scheme, tmp_
             report = run(*quantctl, "quantize", plain, small, "--scheme", scheme)
             run(*quantctl, "dequantize", small, back)
         (total,) = (line for line in report.splitlines() if line.startswith("total "))
-        results.append((small.read_bytes(), back.read_bytes(), total.split()[:-2]))
+        results.append((contents(small), contents(back), total.split()[:-2]))
     assert results[1:] == results[:1] * 2
+
+
+@pytest.mark.parametrize("scheme", ["nf4", "int4", "affine"])
+def test_a_directory_that_the_release_began_is_finished(server, scheme, tmp_path):
+    model = write_model(tmp_path / "in", [layers(ATTENTION), layers(MLP)])
+    out, fresh = tmp_path / "out", tmp_path / "fresh"
+    released = program("old", "quantctl")
+    run(released, "--server", server.address, "quantize", model, out, "--scheme", scheme)
+    kept, lost = sorted(out.glob("*.safetensors"))
+    for path in (lost, *out.glob("*.json")):
+        path.unlink()
+    inode = kept.stat().st_ino
+    assert "finished 1 of them" in server.quantctl("quantize", model, out, "--scheme", scheme)
+    assert kept.stat().st_ino == inode
+    server.quantctl("quantize", model, fresh, "--scheme", scheme)
+    np.testing.assert_equal(read_model(out), read_model(fresh))
+    assert config_of(out) == config_of(fresh)

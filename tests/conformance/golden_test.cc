@@ -251,6 +251,20 @@ TEST_P(GoldenTest, ReadsInt4Checkpoints) {
   });
 }
 
+TEST_P(GoldenTest, W8) {
+  Golden::ForEach("ct_int8", 3, [&](const Golden& golden) {
+    const KeyMap keys = {{"codes", "weight"}, {"scales", "weight_scale"}};
+    ExpectDequantizes(golden, ExpectQuantizes(golden, "w", W8{}, keys));
+    ExpectDequantizes(golden, Recognized(golden).view);
+  });
+}
+
+TEST_P(GoldenTest, Gptq8) {
+  Golden::ForEach("gptq8", 2, [&](const Golden& golden) {
+    ExpectDequantizes(golden, Recognized(golden).view);
+  });
+}
+
 TEST_P(GoldenTest, WritesCompressedTensors) {
   for (const DType dtype : kFloatTypes) {
     const nlohmann::json entry = {

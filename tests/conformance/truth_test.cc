@@ -30,6 +30,8 @@ const std::map<std::string_view, Truth>& Truths() {
       {"fp8", {"fp8"}},
       {"int4", {"ct_pack"}},
       {"gptq", {"gptq", "ReadOnlyPackingsOfGaussianData"}},
+      {"w8", {"ct_int8"}},
+      {"gptq8", {"gptq8", "ReadOnlyPackingsOfGaussianData"}},
       {"awq", {"awq", "ReadOnlyPackingsOfGaussianData"}}};
   return kTruths;
 }
@@ -86,6 +88,7 @@ double Predicted(const Blockwise8& scheme) { return TableError(scheme.block, "dy
 double Predicted(const Nf4& scheme) { return TableError(scheme.block, "nf4"); }
 double Predicted(const Fp4& scheme) { return TableError(scheme.block, "fp4"); }
 double Predicted(const Int8& /*scheme*/) { return UniformError(kTruthCols, 254); }
+double Predicted(const W8& /*scheme*/) { return UniformError(kTruthCols, 255); }
 // Three bits of mantissa: a step of 1/8 of a power of two, over values spread evenly in their log.
 double Predicted(const Fp8& /*scheme*/) { return std::sqrt(3 / (8 * std::numbers::ln2) / 12) / 8; }
 double Predicted(const Int4& scheme) {
@@ -207,6 +210,20 @@ TEST_P(TruthTest, ReadOnlyPackingsOfGaussianData) {
   expect(Gptq{128, 1}, gptq, 7);
   expect(Gptq{128, 2}, gptq, 8);
   expect(Awq{128}, awq, 8);
+
+  constexpr float kFineStep = kStep / 8;
+  std::vector<uint8_t> bytes(exact.size());
+  for (int64_t i = 0; i < std::ssize(exact); ++i) {
+    const int64_t k = i % kTruthCols;
+    bytes[(k / 4 * kTruthRows + i / kTruthCols) * 4 + k % 4] =
+        std::lround(exact[i] / kFineStep) + 128;
+  }
+  const Tensor fine = Filled(DType::kF32, {1, kTruthRows}, kFineStep);
+  const std::vector<uint8_t> zeros(kTruthRows, 128);
+  const QuantizedView view{{Gptq8{-1, 2}, values.info},
+                           {{"codes", bytes}, {"scales", fine.data}, {"zeros", zeros}}};
+  EXPECT_TRUE(
+      HasError(ValuesOf(Must(client().Dequantize(view))), exact, kFineStep / std::sqrt(12)));
 }
 
 }  // namespace

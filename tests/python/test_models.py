@@ -10,49 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from models import INDEX, contents, normal, read_model, relative_error, write_model
 from programs import BIN, Process, Server, eventually, free_port, run
 from safetensors import safe_open
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
-INDEX = "model.safetensors.index.json"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 LINEAR = ["model.layers.0.mlp.up_proj.weight", "model.layers.1.größe proj.weight"]
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(np.float16)
-
-
-def write_model(folder, shards, **config):
-    folder.mkdir()
-    weight_map = {}
-    for i, tensors in enumerate(shards):
-        name = f"model-{i + 1:05}-of-{len(shards):05}.safetensors"
-        save_file(tensors, folder / name, {"format": "pt", "note": "kept"})
-        weight_map |= dict.fromkeys(tensors, name)
-    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama"} | config, indent=1))
-    (folder / "tokenizer.json").write_text('{"é": 1}')
-    return folder
-
-
-def read_model(folder):
-    return {
-        key: value
-        for shard in folder.glob("*.safetensors")
-        for key, value in load_file(shard).items()
-    }
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def relative_error(got, expected):
-    return np.linalg.norm(got.astype(np.float32) - expected) / np.linalg.norm(
-        expected.astype(np.float32)
-    )
 
 
 @pytest.fixture
@@ -125,7 +90,8 @@ def test_a_model_goes_there_and_back(server, model, tmp_path, spec, section, err
             keys |= dict.fromkeys(shard.keys(), name)
             assert shard.metadata()["note"] == "kept"
     assert json.loads((out / INDEX).read_text())["weight_map"] == keys
-    assert "quantized already" in server.quantctl("quantize", out, back, "--scheme", spec, code=1)
+    again = server.quantctl("quantize", out, tmp_path / "again", "--scheme", spec)
+    assert "quantized already" in again
 
     server.quantctl("dequantize", out, back)
     restored = read_model(back)
@@ -186,7 +152,7 @@ def test_gptq_and_awq_whose_parts_lie_in_different_shards(server, tmp_path, sett
 
 def test_a_format_that_cannot_be_read_is_not_passed_off_as_plain(server, tmp_path):
     readable = {"a.weight": np.ones((2, 8), np.int8), "a.SCB": np.ones(2, np.float32)}
-    other = {"b.weight": np.ones((2, 8), np.int8), "b.weight_scale": normal(2, 1)}
+    other = {"b.weight": np.ones((2, 8), np.uint8), "b.weight_scale": normal(2, 1)}
     model = write_model(tmp_path / "in", [readable | other])
     assert "'b.weight_scale'" in server.quantctl("dequantize", model, tmp_path / "out", code=1)
 

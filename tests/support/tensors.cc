@@ -41,6 +41,7 @@ const std::vector<std::string>& FloatSpecs() {
                                                   "fp8:scale=tensor",
                                                   "fp8:scale=channel",
                                                   "fp8:scale=block",
+                                                  "w8",
                                                   "int4:group=128",
                                                   "int4:group=32,symmetric=false",
                                                   "int4:group=-1,symmetric=false"};

@@ -100,6 +100,8 @@ TEST(StatedFields, TheSchemaAgreesWithEveryScheme) {
       const auto* field = message->FindFieldByName(std::string(name));
       ASSERT_NE(field, nullptr) << name;
       ++count;
+      // A scheme's own first fields need no such care: an older server lacks the whole scheme.
+      if (!format::AlwaysStated(Name(scheme), std::string(message->field(0)->name()))) return;
       EXPECT_TRUE(format::AlwaysStated(Name(scheme), name) ||
                   (standard == T{} && !field->has_presence()))
           << name;

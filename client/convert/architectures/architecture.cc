@@ -1,59 +1,70 @@
 #include "client/convert/architectures/architecture.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
-#include <re2/re2.h>
 
 #include <algorithm>
-#include <array>
+
+#include "client/convert/architectures/guess.h"
 
 namespace quantd::convert {
-namespace {
 
-constexpr std::array kHeads = {"lm_head",
-                               "embed_out",
-                               "proj_out",
-                               "output_projection",
-                               "cls.predictions.decoder",
-                               "lm_head.decoder",
-                               "vocab_projector",
-                               "classifier",
-                               "qa_outputs",
-                               "score"};
-constexpr std::array kConv1dTypes = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer"};
-const LazyRE2 kConv1dKey = {R"(\.(c_attn|q_attn|c_proj|c_fc)\.weight$)"};
-const LazyRE2 kEmbeddingName = {R"((?i)emb|(^|\.)(wte|wpe|shared|w|relative_attention_bias)$)"};
-const LazyRE2 kRouterName = {R"((^|\.)(gate|shared_expert_gate|router(\..*)?)$)"};
-const LazyRE2 kInBlock = {R"(\.\d+\.)"};
+std::string Templated::Fill(const std::string& other) const {
+  std::string key;
+  size_t next = 0;
+  for (const char c : other)
+    key += c == '#' && next < numbers.size() ? numbers[next++] : std::string(1, c);
+  return key;
+}
 
-}  // namespace
-
-TensorRole Architecture::RoleOf(const std::string& key, const Shape& shape) const {
-  using enum TensorRole;
-  const bool expert =
-      absl::StrContains(key, "experts.") && !absl::StrContains(key, "shared_experts.");
-  if (shape.size() == 3 && expert) return kFusedExperts;
-  if (shape.size() != 2) return kNotMatrix;
-  if (!absl::EndsWith(key, ".weight")) return kOtherMatrix;
-  const std::string module(absl::StripSuffix(key, ".weight"));
-  if (std::ranges::any_of(kHeads, [&](const std::string& head) {
-        return module == head || absl::EndsWith(module, "." + head);
-      })) {
-    return kHead;
+Templated Architecture::Parse(const std::string& key) const {
+  Templated parsed;
+  if (facts != nullptr && absl::StartsWith(key, facts->prefix + "."))
+    parsed.lead = facts->prefix + ".";
+  std::vector<std::string> parts = absl::StrSplit(key.substr(parsed.lead.size()), '.');
+  for (std::string& part : parts) {
+    if (part.empty() || !std::ranges::all_of(part, absl::ascii_isdigit)) continue;
+    parsed.numbers.emplace_back(1, '#').swap(part);
   }
-  if (RE2::PartialMatch(module, *kEmbeddingName)) return kEmbedding;
-  if (shape[0] == vocab_size && !RE2::PartialMatch(key, *kInBlock)) return kVocabulary;
-  if (RE2::PartialMatch(module, *kRouterName)) return kRouter;
-  if (expert) return kExpert;
-  return IsConv1d(key) ? kConv1d : kLinear;
+  parsed.pattern = absl::StrJoin(parts, ".");
+  return parsed;
 }
 
-bool Architecture::UsesConv1d() const { return std::ranges::count(kConv1dTypes, model_type) > 0; }
-
-bool Architecture::IsConv1d(const std::string& key) const {
-  return UsesConv1d() && RE2::PartialMatch(key, *kConv1dKey);
+Layer Architecture::LayerOf(const std::string& key, const Shape& shape) const {
+  const Templated parsed = Parse(key);
+  if (facts != nullptr) {
+    const auto found = facts->tensors.find(parsed.pattern);
+    if (found != facts->tensors.end() &&
+        shape.size() == (found->second.role == TensorRole::kFusedExperts ? 3 : 2)) {
+      Layer layer = found->second;
+      layer.module = parsed.Fill(layer.module);
+      return layer;
+    }
+  }
+  return {GuessRole(*this, key, shape), false,
+          std::string(absl::StripSuffix(key.substr(parsed.lead.size()), ".weight"))};
 }
 
-std::span<const char* const> HeadNames() { return kHeads; }
+std::string Architecture::FusedGroupOf(const std::string& key, const Layer& layer) const {
+  if (facts == nullptr || !facts->vllm_fuses || !layer.multiplies()) return "";
+  if (std::string experts = ExpertsOf(key); !experts.empty()) return experts;
+  const std::string module(absl::StripSuffix(key, ".weight"));
+  const size_t leaf = module.rfind('.') + 1;
+  for (const std::set<std::string>& group : *facts->vllm_fuses) {
+    if (group.contains(module.substr(leaf)))
+      return absl::StrCat(module.substr(0, leaf), absl::StrJoin(group, "+"));
+  }
+  return "";
+}
+
+std::string ExpertsOf(const std::string& key) {
+  constexpr absl::string_view kExperts = ".experts";
+  const size_t at = key.find(absl::StrCat(kExperts, "."));
+  return at == std::string::npos ? "" : key.substr(0, at + kExperts.size());
+}
 
 }  // namespace quantd::convert

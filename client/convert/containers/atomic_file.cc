@@ -12,7 +12,8 @@
 
 namespace quantd::convert {
 
-absl::StatusOr<std::unique_ptr<AtomicFile>> AtomicFile::Create(const std::string& path) {
+absl::StatusOr<std::unique_ptr<AtomicFile>> AtomicFile::Create(const std::string& path,
+                                                               std::filesystem::perms source) {
   namespace fs = std::filesystem;
   std::error_code ignored;
   // A rename would put a plain file in the place of a device or a pipe.
@@ -20,6 +21,9 @@ absl::StatusOr<std::unique_ptr<AtomicFile>> AtomicFile::Create(const std::string
   if (fs::exists(existing) && !fs::is_regular_file(existing)) {
     return Invalid("cannot write '", path, "': it exists and is not a regular file");
   }
+  if (fs::exists(existing)) source &= existing.permissions();
+  // Its owner may always change it, even where the source is a read-only copy.
+  const mode_t mode = 0600 | (static_cast<mode_t>(source) & 0066);
   const fs::path parent = fs::path(path).parent_path();
   const fs::path directory = parent.empty() ? "." : parent;
   std::unique_ptr<AtomicFile> file(new AtomicFile);
@@ -27,10 +31,10 @@ absl::StatusOr<std::unique_ptr<AtomicFile>> AtomicFile::Create(const std::string
   file->temporary_ = directory / absl::StrCat(".quantctl-", absl::Hex(std::random_device()()));
   // Giving a nameless file a name goes through /proc.
   if (fs::exists("/proc/self/fd", ignored)) {
-    file->descriptor_ = open(directory.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
+    file->descriptor_ = open(directory.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, mode);
   }
   if (file->descriptor_ < 0) {
-    file->descriptor_ = open(file->temporary_.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
+    file->descriptor_ = open(file->temporary_.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, mode);
     if (file->descriptor_ < 0) return FileError("create", path);
     file->named_ = true;
   }

@@ -9,9 +9,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
-#include <set>
 
+#include "client/convert/containers/json.h"
 #include "common/files.h"
 #include "common/status.h"
 
@@ -34,10 +33,6 @@ int64_t BitsOf(const std::string& dtype) {
       {"F64", 64},    {"C64", 64}};
   const auto found = kBits.find(dtype);
   return found == kBits.end() ? 0 : found->second;
-}
-
-int64_t BytesOf(const StoredTensor& tensor) {
-  return format::CeilDiv(Elements(tensor.shape) * BitsOf(tensor.dtype), 8);
 }
 
 // What people hand over in the belief that it is a safetensors file.
@@ -71,8 +66,8 @@ StoredTensor ParseTensor(const json& entry, ByteView data) {
       entry.at("dtype").get<std::string>(), CountsOf(entry.at("shape"), "shape"), {}};
   const Shape range = CountsOf(entry.at("data_offsets"), "data_offsets");
   Require(BitsOf(tensor.dtype) != 0, "dtype ", tensor.dtype, " is unknown");
-  Require(range.size() == 2 && range[1] - range[0] == BytesOf(tensor), tensor.dtype, " ",
-          ToString(tensor.shape), " takes ", BytesOf(tensor), " bytes, but data_offsets are ",
+  Require(range.size() == 2 && range[1] - range[0] == tensor.size(), tensor.dtype, " ",
+          ToString(tensor.shape), " takes ", tensor.size(), " bytes, but data_offsets are ",
           ToString(range));
   Require(range[1] <= std::ssize(data), "it ends at byte ", range[1], " of ", data.size(),
           ": the file is truncated");
@@ -81,19 +76,29 @@ StoredTensor ParseTensor(const json& entry, ByteView data) {
 }
 
 json ParseHeader(absl::string_view text) {
-  std::set<std::string> keys;
-  const auto check = [&](int depth, json::parse_event_t event, const json& parsed) {
-    Require(depth < 8, "the header is nested too deeply");
-    // The parser would keep one of the two in silence.
-    if (depth == 1 && event == json::parse_event_t::key) {
-      const auto& key = parsed.get_ref<const std::string&>();
-      Require(keys.insert(key).second, "the header names '", key, "' twice");
-    }
-    return true;
-  };
-  json header = json::parse(text.begin(), text.end(), check, false);
-  Require(header.is_object(), "the header is not a JSON object");
-  return header;
+  try {
+    json header = ParseJson(text, RepeatedKeys::kRefuse);
+    if (header.is_object()) return header;
+  } catch (const FormatError& error) {
+    Reject("the header ", error.what());
+  } catch (const json::exception&) {
+    // The parser's message would quote the file.
+    Reject("the header is not a JSON object");
+  }
+  Reject("the header is not a JSON object");
+}
+
+void CheckDisjoint(const SafetensorsFile& file) {
+  std::multimap<const uint8_t*, const std::string*> starts;
+  for (const auto& [key, tensor] : file.tensors) {
+    if (!tensor.bytes.empty()) starts.emplace(tensor.bytes.data(), &key);
+  }
+  const std::string* last = nullptr;
+  for (const auto& [start, key] : starts) {
+    if (last != nullptr && file.tensors.at(*last).bytes.end() > start)
+      Reject("'", *last, "' and '", *key, "' overlap");
+    last = key;
+  }
 }
 
 void Parse(ByteView content, SafetensorsFile& file) {
@@ -114,6 +119,7 @@ void Parse(ByteView content, SafetensorsFile& file) {
       Reject("'", entry.key(), "': ", error.what());
     }
   }
+  CheckDisjoint(file);
 }
 
 }  // namespace
@@ -121,6 +127,8 @@ void Parse(ByteView content, SafetensorsFile& file) {
 StoredTensor StoredTensor::Of(const TensorInfo& info, ByteView bytes) {
   return {absl::AsciiStrToUpper(std::string(Name(info.dtype))), info.shape, bytes};
 }
+
+int64_t StoredTensor::size() const { return format::CeilDiv(Elements(shape) * BitsOf(dtype), 8); }
 
 std::optional<TensorInfo> StoredTensor::info() const {
   const auto known = Checked([&] { return DTypeNamed(absl::AsciiStrToLower(dtype)); });
@@ -138,7 +146,7 @@ absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::string& path) {
                    S_ISDIR(status.st_mode) ? "a directory" : "a pipe or a device",
                    ", not a safetensors file");
   }
-  SafetensorsFile file{path, {}, {}, nullptr};
+  SafetensorsFile file{path, {}, {}, nullptr, status};
   const auto size = static_cast<size_t>(status.st_size);
   if (size > 0) {
     void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
@@ -148,6 +156,19 @@ absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::string& path) {
   const ByteView content(static_cast<const uint8_t*>(file.mapping.get()), size);
   QUANTD_RETURN_IF_ERROR(Annotate(Checked([&] { Parse(content, file); }), path));
   return file;
+}
+
+absl::Status SafetensorsFile::CheckUnchanged() const {
+  struct stat now{};
+  if (stat(path.c_str(), &now) != 0 || now.st_ino != status.st_ino) return absl::OkStatus();
+  const auto marks = [](const struct stat& of) {
+    return std::tie(of.st_size, of.st_mtim.tv_sec, of.st_mtim.tv_nsec, of.st_ctim.tv_sec,
+                    of.st_ctim.tv_nsec);
+  };
+  if (marks(now) == marks(status)) return absl::OkStatus();
+  return absl::AbortedError(absl::StrCat("the input '", path, "' was ",
+                                         now.st_size < status.st_size ? "truncated" : "changed",
+                                         " while it was being read"));
 }
 
 const StoredTensor* SafetensorsFile::Find(const std::string& key) const {
@@ -164,7 +185,7 @@ absl::StatusOr<TensorView> SafetensorsFile::View(const std::string& key) const {
 }
 
 absl::Status SafetensorsWriter::Declare(const std::string& key, const StoredTensor& tensor) {
-  if (entries_.emplace(key, Entry{tensor, BytesOf(tensor)}).second) return absl::OkStatus();
+  if (entries_.emplace(key, Entry{tensor, tensor.size()}).second) return absl::OkStatus();
   return Invalid("the output would have two tensors named '", key, "'");
 }
 
@@ -174,37 +195,45 @@ absl::Status SafetensorsWriter::DeclareRagged(const std::string& key, const Tens
   return absl::OkStatus();
 }
 
-// The format allows no gaps, and readers like aligned tensors, so wider types come first. Ragged
-// tensors grow outwards from the others: i64 into the header's padding, and u8 past the end.
-absl::Status SafetensorsWriter::Begin(Metadata metadata) {
+bool SafetensorsWriter::Matches(const SafetensorsFile& file) const {
+  return std::ranges::equal(entries_, file.tensors, [](const auto& declared, const auto& found) {
+    const Entry& entry = declared.second;
+    return declared.first == found.first && entry.tensor.dtype == found.second.dtype &&
+           (entry.ragged || entry.tensor.shape == found.second.shape);
+  });
+}
+
+// The format allows no gaps, and readers like aligned tensors, so wider types come first. Ragged u8
+// go at the end. Ragged i64 go in front of the few tensors whose size is no multiple of 8.
+absl::Status SafetensorsWriter::Begin(Metadata metadata, bool create) {
   metadata_ = std::move(metadata);
   std::vector<Entry*> fixed;
-  int64_t ragged_bytes = 0;
+  bool has_seam = false;
   for (auto& [key, entry] : entries_) {
-    if (entry.ragged) {
-      ragged_bytes += entry.bytes;
-    } else {
-      fixed.push_back(&entry);
-    }
+    // The longest offsets that there can be.
+    entry.position = int64_t{1} << 60;
+    if (!entry.ragged) fixed.push_back(&entry);
+    has_seam |= entry.ragged && entry.tensor.dtype == "I64";
   }
-  std::stable_sort(fixed.begin(), fixed.end(), [](const Entry* a, const Entry* b) {
-    return BitsOf(a->tensor.dtype) > BitsOf(b->tensor.dtype);
-  });
-  // With the longest offsets that there can be.
-  const int64_t header_bytes = std::ssize(Header(-(int64_t{1} << 60)));
-  fixed_begin_ = format::RoundUp(8 + header_bytes + ragged_bytes, 8);
+  fixed_begin_ = format::RoundUp(8 + std::ssize(Header()), 8);
   if (fixed_begin_ > static_cast<int64_t>(kMaxHeaderBytes)) {
     return Invalid("the header of '", path_, "' would pass the format's limit of 100 MB");
   }
-  fixed_end_ = fixed_begin_;
-  for (Entry* entry : fixed) entry->position = std::exchange(fixed_end_, fixed_end_ + entry->bytes);
-  QUANTD_ASSIGN_OR_RETURN(file_, AtomicFile::Create(path_));
+  std::ranges::stable_sort(fixed, {}, [&](const Entry* entry) {
+    return std::pair(has_seam && entry->bytes % 8 != 0, -BitsOf(entry->tensor.dtype));
+  });
+  for (Entry* entry : fixed) {
+    entry->position = std::exchange(fixed_end_, fixed_end_ + entry->bytes);
+    if (entry->position == seam_ && entry->bytes % 8 == 0) seam_ = fixed_end_;
+  }
+  if (!create) return absl::OkStatus();
+  QUANTD_ASSIGN_OR_RETURN(file_, AtomicFile::Create(path_, source_));
   return absl::OkStatus();
 }
 
 absl::Status SafetensorsWriter::Write(const std::string& key, int64_t offset, ByteView bytes) {
   Entry& entry = entries_.at(key);
-  if (!entry.ragged) return file_->Write(entry.position + offset, bytes);
+  if (!entry.ragged) return file_->Write(fixed_begin_ + entry.position + offset, bytes);
   entry.kept.resize(std::max(entry.kept.size(), offset + bytes.size()));
   std::copy(bytes.begin(), bytes.end(), entry.kept.begin() + offset);
   return absl::OkStatus();
@@ -212,38 +241,56 @@ absl::Status SafetensorsWriter::Write(const std::string& key, int64_t offset, By
 
 absl::Status SafetensorsWriter::Read(const std::string& key, int64_t offset,
                                      MutableByteView out) const {
-  return file_->Read(entries_.at(key).position + offset, out);
+  return file_->Read(fixed_begin_ + entries_.at(key).position + offset, out);
+}
+
+// Moves all from the seam on towards the end of the file, the last bytes first.
+absl::Status SafetensorsWriter::Widen(int64_t bytes) {
+  std::vector<uint8_t> block;
+  for (int64_t end = fixed_end_; bytes > 0 && end > seam_; end -= std::ssize(block)) {
+    block.resize(std::min<int64_t>(end - seam_, 1 << 20));
+    const int64_t at = fixed_begin_ + end - std::ssize(block);
+    QUANTD_RETURN_IF_ERROR(file_->Read(at, AsMutableBytes(block)));
+    QUANTD_RETURN_IF_ERROR(file_->Write(at + bytes, block));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status SafetensorsWriter::Commit() {
-  int64_t begin = fixed_begin_;
-  int64_t end = fixed_end_;
+  int64_t inserted = 0;
+  for (const auto& [key, entry] : entries_) {
+    if (entry.tensor.dtype == "I64") inserted += std::ssize(entry.kept);
+  }
+  QUANTD_RETURN_IF_ERROR(Widen(inserted));
+  int64_t middle = seam_;
+  int64_t end = fixed_end_ + inserted;
   for (auto& [key, entry] : entries_) {
-    if (entry.ragged) {
-      const int64_t width = BitsOf(entry.tensor.dtype) / 8;
-      entry.bytes = std::ssize(entry.kept);
-      entry.tensor.shape = {entry.bytes / width};
-      entry.tensor.bytes = entry.kept;
-      entry.position = width == 8 ? begin -= entry.bytes : std::exchange(end, end + entry.bytes);
+    if (!entry.ragged) {
+      if (entry.position >= seam_ && entry.bytes > 0) entry.position += inserted;
+      continue;
     }
-    QUANTD_RETURN_IF_ERROR(file_->Write(entry.position, entry.tensor.bytes));
+    const int64_t width = BitsOf(entry.tensor.dtype) / 8;
+    int64_t& next = width == 8 ? middle : end;
+    entry.bytes = std::ssize(entry.kept);
+    entry.tensor.shape = {entry.bytes / width};
+    entry.position = std::exchange(next, next + entry.bytes);
+    QUANTD_RETURN_IF_ERROR(file_->Write(fixed_begin_ + entry.position, entry.kept));
   }
   std::string header(8, '\0');
-  format::StoreAligned(header.data(), static_cast<uint64_t>(begin - 8));
-  header += Header(begin);
-  header.resize(begin, ' ');
+  format::StoreAligned(header.data(), static_cast<uint64_t>(fixed_begin_ - 8));
+  header += Header();
+  header.resize(fixed_begin_, ' ');
   QUANTD_RETURN_IF_ERROR(file_->Write(0, AsBytes(header)));
   return file_->Commit();
 }
 
-std::string SafetensorsWriter::Header(int64_t data_start) const {
+std::string SafetensorsWriter::Header() const {
   json header = json::object();
   if (!metadata_.empty()) header[kMetadataKey] = metadata_;
   for (const auto& [key, entry] : entries_) {
-    const int64_t offset = entry.position - data_start;
     header[key] = {{"dtype", entry.tensor.dtype},
                    {"shape", entry.tensor.shape},
-                   {"data_offsets", {offset, offset + entry.bytes}}};
+                   {"data_offsets", {entry.position, entry.position + entry.bytes}}};
   }
   return header.dump();
 }

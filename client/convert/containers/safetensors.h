@@ -2,6 +2,7 @@
 #pragma once
 
 #include <absl/status/statusor.h>
+#include <sys/stat.h>
 
 #include <cstdint>
 #include <map>
@@ -27,6 +28,8 @@ struct StoredTensor {
   static StoredTensor Of(const TensorInfo& info, ByteView bytes = {});
   // Empty for a type that quantd does not have.
   std::optional<TensorInfo> info() const;
+  // What it takes, whether or not it has its bytes.
+  int64_t size() const;
 };
 
 // A file mapped into memory. Its tensors' bytes last as long as it, or a copy of it, does.
@@ -35,8 +38,16 @@ struct SafetensorsFile {
   Metadata metadata;
   std::map<std::string, StoredTensor> tensors;
   std::shared_ptr<const void> mapping;
+  // As it was when it was opened.
+  struct stat status = {};
 
   static absl::StatusOr<SafetensorsFile> Open(const std::string& path);
+
+  // Fails if someone has written to it since. A file that was put in its place changes nothing.
+  absl::Status CheckUnchanged() const;
+  std::filesystem::perms permissions() const {
+    return static_cast<std::filesystem::perms>(status.st_mode & 0777);
+  }
 
   // Null if there is none.
   const StoredTensor* Find(const std::string& key) const;
@@ -47,15 +58,22 @@ struct SafetensorsFile {
 // Declare every tensor, call Begin, write them in any order, and call Commit.
 class SafetensorsWriter {
  public:
-  explicit SafetensorsWriter(std::string path) : path_(std::move(path)) {}
+  // See AtomicFile for `source`.
+  SafetensorsWriter(std::string path, std::filesystem::perms source)
+      : path_(std::move(path)), source_(source) {}
 
-  // The tensor's bytes, if it has them already, must last until Commit, which writes them.
   absl::Status Declare(const std::string& key, const StoredTensor& tensor);
   // For a list of u8 or i64 whose length is not known yet: `most` is its bound. It is kept in
   // memory and is as long as what is written to it.
   absl::Status DeclareRagged(const std::string& key, const TensorInfo& most);
 
-  absl::Status Begin(Metadata metadata);
+  // Whether the file has just the tensors that have been declared.
+  bool Matches(const SafetensorsFile& file) const;
+
+  // Lays the file out, and with `create` makes it.
+  absl::Status Begin(Metadata metadata, bool create = true);
+  // Changes an entry of the metadata to a text of the same length.
+  void Amend(const std::string& key, const std::string& text) { metadata_.at(key) = text; }
   absl::Status Write(const std::string& key, int64_t offset, ByteView bytes);
   absl::Status Read(const std::string& key, int64_t offset, MutableByteView out) const;
   absl::Status Commit();
@@ -64,21 +82,25 @@ class SafetensorsWriter {
   struct Entry {
     StoredTensor tensor;
     int64_t bytes = 0;
-    // In the file.
+    // From the end of the header.
     int64_t position = 0;
     bool ragged = false;
     std::vector<uint8_t> kept = {};
   };
 
-  std::string Header(int64_t data_start) const;
+  std::string Header() const;
+  absl::Status Widen(int64_t bytes);
 
   std::string path_;
+  std::filesystem::perms source_;
   Metadata metadata_;
   std::map<std::string, Entry> entries_;
   std::unique_ptr<AtomicFile> file_;
-  // The stretch of the file that the tensors of known size take.
+  // Where the header ends. From there: where the tensors of known size end, and where ragged i64
+  // will go between them.
   int64_t fixed_begin_ = 0;
   int64_t fixed_end_ = 0;
+  int64_t seam_ = 0;
 };
 
 // Writes an operation's parts to the tensors that `keys` names.

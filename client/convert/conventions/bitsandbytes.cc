@@ -5,7 +5,7 @@
 #include <array>
 #include <charconv>
 
-#include "client/convert/conventions/convention.h"
+#include "client/convert/conventions/float_modules.h"
 #include "common/status.h"
 
 namespace quantd::convert {
@@ -35,14 +35,14 @@ void IfBlockwise(const Scheme& scheme, const F& f) {
       scheme);
 }
 
+Json ParseState(ByteView text) { return ParseJson(std::string(text.begin(), text.end())); }
+
 Recognized ReadFourBit(const Inspector& file, const std::string& name,
                        const std::string& state_key) {
   const ByteView text = file.Get(state_key).data;
-  const Json state = Json::parse(text.begin(), text.end());
-  TensorInfo tensor{DType::kU8, state.at("shape").get<Shape>()};
-  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
-    if (state.at("dtype") == TorchName(dtype)) tensor.dtype = dtype;
-  }
+  const Json state = ParseState(text);
+  const TensorInfo tensor{TorchType(state.at("dtype")).value_or(DType::kU8),
+                          state.at("shape").get<Shape>()};
   Require(IsFloat(tensor.dtype), "its quant_state has the dtype ", state.at("dtype").dump());
   Require(state.value("nested_blocksize", 256) == 256, "its nested_blocksize is not 256");
   const auto describe = [&](auto scheme) {
@@ -61,7 +61,22 @@ Recognized ReadInt8(const Inspector& file, const std::string& name) {
   const bool row_major = !file.Has(name + "_format") ||
                          file.Values<uint8_t>(name + "_format") == std::vector<uint8_t>{0};
   Require(row_major, "only weight_format 0, row-major, can be read");
-  return {{Int8{}, {DType::kF16, file.Get(name).info.shape}}};
+  return {.info = {Int8{}, {DType::kF16, file.Get(name).info.shape}}, .typed = false};
+}
+
+// transformers takes each entry as the end of a name, as the start of one up to a dot, and as a
+// regular expression. Its earlier releases know only plain names, so those are kept where they do.
+std::set<std::string> SkipList(const Export& model) {
+  const FloatModules floats(model);
+  std::set<std::string> list;
+  for (const std::string& name : floats.names()) {
+    if (!floats.EndsQuantized(name) && !floats.StartsQuantized(name + ".")) {
+      list.insert(name);
+    } else if (floats.Exists(name)) {
+      list.insert(floats.Exactly(name));
+    }
+  }
+  return list;
 }
 
 class BitsandbytesFiles : public Convention {
@@ -106,8 +121,7 @@ class BitsandbytesFiles : public Convention {
   }
 
   LooseParts ReadState(ByteView state) const override {
-    const std::array offset = {
-        Json::parse(state.begin(), state.end()).at("nested_offset").get<float>()};
+    const std::array offset = {ParseState(state).at("nested_offset").get<float>()};
     return {{"offset", Constant(DType::kF32, {1}, offset).data}};
   }
 
@@ -122,6 +136,15 @@ class BitsandbytesFiles : public Convention {
     return name == key ? ReadInt8(file, name) : ReadFourBit(file, name, key);
   }
 
+  bool Understands(const Json& section) const override {
+    return Member(section, "quant_method") == "bitsandbytes" || section.contains("load_in_8bit");
+  }
+
+  absl::Status CheckMixable(const Scheme& a, const Scheme& b) const override {
+    if (IsAnyOf<Int8>(a) == IsAnyOf<Int8>(b)) return absl::OkStatus();
+    return Invalid("transformers loads a bitsandbytes model in 4 bits or in 8, not in both");
+  }
+
   absl::Status CheckExportable(const Scheme& scheme) const override {
     if (IsAnyOf<Blockwise8>(scheme)) return Convention::CheckExportable(scheme);
     bool own_table = false;
@@ -130,9 +153,13 @@ class BitsandbytesFiles : public Convention {
     return Invalid("bitsandbytes' kernels would ignore the codebook, so a model cannot have one");
   }
 
-  const char* ReasonToLeave(TensorRole role) const override {
-    return role == TensorRole::kExpert ? "an expert, which transformers fuses and keeps as floats"
-                                       : nullptr;
+  const char* ReasonToLeave(const Architecture& /*architecture*/,
+                            const Layer& layer) const override {
+    if (layer.role == TensorRole::kExpert)
+      return "an expert, which transformers fuses and keeps as floats";
+    if (layer.subclass) return "of a class that transformers does not wrap for bitsandbytes";
+    if (layer.keeps_f32) return "a layer that transformers keeps in f32";
+    return layer.read_directly ? "the model's code reads these weights as floats" : nullptr;
   }
 
   // A model's threshold is for its activations, and bitsandbytes narrows int8 weights first.
@@ -141,8 +168,8 @@ class BitsandbytesFiles : public Convention {
     return {Int8{}, {DType::kF16, info.tensor.shape}};
   }
 
-  void WriteConfig(const Export& model, Json& config) const override {
-    Json section = {{"quant_method", "bitsandbytes"}};
+  void WriteConfig(const Export& model, OrderedJson& config) const override {
+    OrderedJson section = {{"quant_method", "bitsandbytes"}};
     if (const auto* int8 = std::get_if<Int8>(&model.scheme)) {
       section.update(
           {{"load_in_4bit", false},
@@ -158,8 +185,13 @@ class BitsandbytesFiles : public Convention {
                       {"bnb_4bit_compute_dtype", TorchName(model.dtype)},
                       {"bnb_4bit_quant_storage", "uint8"}});
     });
-    section["llm_int8_skip_modules"] = model.left;
+    section["llm_int8_skip_modules"] = SkipList(model);
     config["quantization_config"] = section;
+  }
+
+  std::vector<Verdict> Judge(const Export& model) const override {
+    return {TransformersVerdict(model),
+            {"vLLM", Verdict::Outcome::kFails, "it has no loader of its own for bitsandbytes"}};
   }
 };
 

@@ -30,22 +30,23 @@ absl::StatusOr<ByteView> ReadPart(const SafetensorsFile& file, const std::string
 }
 
 absl::StatusOr<StoredQuantized> Load(const SafetensorsFile& file, const std::string& name,
-                                     Recognized found, const ReadHints& hints) {
-  if (hints.dtype) found.info.tensor.dtype = *hints.dtype;
+                                     Recognized found) {
   QUANTD_ASSIGN_OR_RETURN(const Signature signature, Describe(DequantizeOp{found.info}));
   Keys keys = KeysFor(name, found.info);
   for (const auto& [part, key] : found.renamed) keys.parts[part] = key;
 
-  StoredQuantized stored{{found.info, {}}, found.unused, found.caveat, nullptr};
+  const auto loose = std::make_shared<LooseParts>(std::move(found.made));
+  StoredQuantized stored{{found.info, {}}, found.unused, found.caveat, loose, found.typed};
   for (const Part& part : signature.inputs) {
-    if (keys.parts.contains(part.name)) {
+    if (loose->contains(part.name)) {
+      stored.view.parts[part.name] = loose->at(part.name);
+    } else if (keys.parts.contains(part.name)) {
       QUANTD_ASSIGN_OR_RETURN(stored.view.parts[part.name],
                               ReadPart(file, keys.parts[part.name], part, !keys.state.empty()));
     } else {
       QUANTD_ASSIGN_OR_RETURN(const TensorView state, file.View(keys.state));
-      stored.loose =
-          std::make_shared<LooseParts>(ConventionFor(found.info.scheme).ReadState(state.data));
-      stored.view.parts[part.name] = stored.loose->at(part.name);
+      loose->merge(ConventionFor(found.info.scheme).ReadState(state.data));
+      stored.view.parts[part.name] = loose->at(part.name);
     }
   }
   for (const auto& [part, key] : keys.parts) {
@@ -76,6 +77,22 @@ Keys KeysFor(const std::string& name, const QuantizedInfo& info) {
   return keys;
 }
 
+absl::Status CheckSettings(const SafetensorsFile& file) {
+  // A single file with a record needs no config, and may lie beside any.
+  if (file.mapping != nullptr && !ReadRecord(file).value_or(Record()).empty())
+    return absl::OkStatus();
+  try {
+    const Json section = SettingsBeside(file.path);
+    const auto understands = [&](const Convention* one) { return one->Understands(section); };
+    if (section.empty() || std::ranges::any_of(Conventions(), understands)) return absl::OkStatus();
+    const Json& method = Member(section, "quant_method");
+    return Invalid("the config's quant_method is ", method.dump().substr(0, 80),
+                   ", which quantd cannot read");
+  } catch (const std::exception& error) {
+    return Invalid(error.what());
+  }
+}
+
 absl::StatusOr<QuantizedTensors> FindQuantized(const SafetensorsFile& file,
                                                const ReadHints& hints) {
   QUANTD_ASSIGN_OR_RETURN(const Record record, ReadRecord(file));
@@ -83,7 +100,7 @@ absl::StatusOr<QuantizedTensors> FindQuantized(const SafetensorsFile& file,
   const auto add = [&](const std::string& name, const auto& recognize) {
     auto& tensor = tensors[name];
     try {
-      tensor = Load(file, name, recognize(), hints);
+      tensor = Load(file, name, recognize());
     } catch (const std::exception& error) {
       tensor = Invalid(error.what());
     }

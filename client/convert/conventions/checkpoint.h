@@ -24,7 +24,7 @@ Keys KeysFor(const std::string& name, const QuantizedInfo& info);
 // What the user says of files that do not describe themselves.
 struct ReadHints {
   std::optional<Scheme> scheme = {};
-  // The type to decode to, for the formats whose scales do not fix it.
+  // The type to decode to.
   std::optional<DType> dtype = {};
 };
 
@@ -36,7 +36,12 @@ struct StoredQuantized {
   std::string caveat;
   // Behind the parts that are not tensors of the file.
   std::shared_ptr<const LooseParts> loose;
+  // Whether the file says which type the values had. If not, the view has one that fits.
+  bool typed = true;
 };
+
+// Fails unless the quantization settings beside the file, if it has any, are all understood.
+absl::Status CheckSettings(const SafetensorsFile& file);
 
 // The quantized tensors of a file, by name, whether quantctl or another library wrote them. One
 // that cannot be read fails by itself.

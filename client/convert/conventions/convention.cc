@@ -9,7 +9,32 @@ namespace quantd::convert {
 
 absl::Status Convention::CheckExportable(const Scheme& scheme) const {
   return Invalid("no library loads a model in ", std::string(Name(scheme)),
-                 "; use nf4, fp4, int8, affine, int4 or fp8, or convert a single file");
+                 "; use nf4, fp4, int8, affine, int4, fp8 or w8, or convert a single file");
+}
+
+std::span<const Regrouping> Convention::Regroupings(const Architecture& architecture) const {
+  if (architecture.facts == nullptr || !architecture.facts->must_cut) return {};
+  return architecture.facts->cuts;
+}
+
+Verdict TransformersVerdict(const Export& model) {
+  using enum Verdict::Outcome;
+  const TypeFacts* facts = model.architecture.facts.get();
+  if (facts == nullptr) return {"transformers", kUntried, "the model type is unknown"};
+  for (const ExportedTensor& one : model.tensors) {
+    if (!one.scheme || facts->failures.empty()) continue;
+    for (const std::string& key : {ToString(*one.scheme), std::string(Name(*one.scheme))}) {
+      if (facts->failures.contains(key)) return {"transformers", kFails, facts->failures.at(key)};
+    }
+  }
+  if (!facts->tried) return {"transformers", kUntried, "no model of this type has been run"};
+  if (const auto* odd =
+          model.FindQuantized([](const ExportedTensor& one) { return !one.layer.known; })) {
+    return {"transformers", kUntried,
+            absl::StrCat("its ", model.architecture.model_type, " is not known to have ",
+                         odd->module())};
+  }
+  return {"transformers"};
 }
 
 std::string Sibling(const std::string& name, const std::string& leaf) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,6 +10,24 @@
 #include "client/convert/containers/safetensors.h"
 
 namespace quantd::convert {
+
+// Where a config, or one of its towers, says how the model is quantized; and the files that do.
+inline constexpr std::array kSectionKeys = {"quantization", "quantization_config",
+                                            "compression_config"};
+inline constexpr std::array kSettingsFiles = {"hf_quant_config.json", "quant_config.json",
+                                              "quantize_config.json"};
+
+// Null if the config has none.
+const Json& SectionOf(const Json& config);
+// What the files in the directory of `path` say, as one object. Throws if they cannot be read.
+Json SettingsBeside(const std::string& path);
+
+// Throws unless the setting is absent, null or one of these.
+inline void RequireSetting(const Json& section, const char* key, const std::vector<Json>& allowed) {
+  const Json& value = Member(section, key);
+  if (value.is_null() || std::ranges::count(allowed, value) > 0) return;
+  Reject("the config's ", key, " is ", value.dump().substr(0, 80), ", which quantd cannot read");
+}
 
 // Looks at another library's file, and at what is known of it besides. Its methods throw.
 class Inspector {

@@ -25,10 +25,14 @@ class MlxFiles : public Convention {
   Recognized Read(const Inspector& file, const std::string& name,
                   const std::string& /*key*/) const override {
     const Affine* hint = file.Hint<Affine>();
-    Json config = file.Config();
+    const Json& all = file.Config();
     // A model may give a layer settings of its own.
-    const Json own = config.value(std::string(absl::StripSuffix(name, ".weight")), Json());
-    if (own.is_object()) config.update(own);
+    const Json& own = Member(all, std::string(absl::StripSuffix(name, ".weight")));
+    Json config = Json::object();
+    for (const char* key : {"mode", "bits", "group_size"}) {
+      const Json& settings = own.contains(key) ? own : all;
+      if (settings.contains(key)) config[key] = settings[key];
+    }
     Require(config.value("mode", "affine") == "affine", "only MLX's affine mode can be read");
     const Affine scheme =
         hint != nullptr ? *hint : Affine{config.value("bits", 0), config.value("group_size", 0)};
@@ -42,10 +46,10 @@ class MlxFiles : public Convention {
   absl::Status CheckExportable(const Scheme& /*scheme*/) const override { return absl::OkStatus(); }
 
   // mlx-lm transposes GPT-2's weights as it loads them, unless they have this prefix.
-  std::string LoadersName(const Architecture& architecture,
-                          const std::string& name) const override {
+  std::string LoadersName(const Architecture& architecture, const std::string& name,
+                          bool quantized) const override {
     if (!architecture.UsesConv1d()) return name;
-    return absl::StrCat("model.", absl::StripPrefix(name, "transformer."));
+    return absl::StrCat(quantized ? "model." : "", absl::StripPrefix(name, "transformer."));
   }
   std::string PlainName(const Architecture& architecture, const std::string& name) const override {
     return architecture.UsesConv1d() ? std::string(absl::StripPrefix(name, "model.")) : name;
@@ -53,11 +57,80 @@ class MlxFiles : public Convention {
 
   const char* Framework() const override { return "mlx"; }
 
-  void WriteConfig(const Export& model, Json& config) const override {
-    const auto& affine = std::get<Affine>(model.scheme);
-    const Json section = {{"group_size", affine.group}, {"bits", affine.bits}, {"mode", "affine"}};
+  bool Understands(const Json& section) const override {
+    return !section.contains("quant_method") && section.contains("bits") &&
+           section.contains("group_size");
+  }
+
+  const char* ReasonToLeave(const Architecture& architecture, const Layer& layer) const override {
+    if (layer.mlx_floats) return "a layer that mlx-lm drops or rearranges as it loads";
+    const MlxFacts* facts = FactsOf(architecture);
+    const bool floats = facts != nullptr && facts->experts == MlxFacts::Experts::kFloats;
+    return layer.role == TensorRole::kExpert && floats
+               ? "an expert, which mlx-lm is not known to take quantized"
+               : nullptr;
+  }
+
+  std::span<const Regrouping> Regroupings(const Architecture& architecture) const override {
+    const MlxFacts* facts = FactsOf(architecture);
+    if (facts == nullptr) return {};
+    return facts->stacks;
+  }
+  std::span<const Regrouping> NeededRegroupings(const Architecture& architecture) const override {
+    const MlxFacts* facts = FactsOf(architecture);
+    if (facts == nullptr || facts->experts != MlxFacts::Experts::kStacked) return {};
+    return facts->stacks;
+  }
+  const char* DoubtOfPlain(const Architecture& architecture) const override {
+    const MlxFacts* facts = FactsOf(architecture);
+    if (facts != nullptr && facts->keeps_the_rest) return nullptr;
+    return "mlx-lm may have renamed or reordered other tensors of this type, so the plain model is "
+           "for mlx-lm only";
+  }
+
+  void WriteConfig(const Export& model, OrderedJson& config) const override {
+    OrderedJson section = Settings(model.scheme);
+    // Appended, since to look each one up would take quadratic time.
+    auto& members = section.get_ref<OrderedJson::object_t&>();
+    for (const ExportedTensor& tensor : model.tensors) {
+      if (tensor.scheme && Settings(*tensor.scheme) != Settings(model.scheme)) {
+        members.emplace_back(LoadersName(model.architecture, tensor.module(), true),
+                             Settings(*tensor.scheme));
+      }
+    }
     config["quantization_config"] = section;
     config["quantization"] = section;
+  }
+
+  std::vector<Verdict> Judge(const Export& model) const override {
+    using enum Verdict::Outcome;
+    const MlxFacts* facts = FactsOf(model.architecture);
+    Verdict mlx{"mlx-lm"};
+    if (model.architecture.facts == nullptr) {
+      mlx = {"mlx-lm", kUntried, "the model type is unknown"};
+    } else if (facts == nullptr || !facts->failure.empty()) {
+      mlx = {"mlx-lm", kFails,
+             facts == nullptr ? "it has no " + model.architecture.model_type : facts->failure};
+    } else if (!facts->tried) {
+      mlx = {"mlx-lm", kUntried, "no model of this type has been run"};
+    } else if (const auto* odd = model.FindQuantized(
+                   [](const ExportedTensor& one) { return !one.layer.known; })) {
+      mlx = {"mlx-lm", kUntried, "it is not known to have " + odd->module()};
+    }
+    return {mlx,
+            {"transformers", kFails, "it does not read MLX's format"},
+            {"vLLM", kFails, "it does not read MLX's format"}};
+  }
+
+ private:
+  static const MlxFacts* FactsOf(const Architecture& architecture) {
+    const TypeFacts* facts = architecture.facts.get();
+    return facts != nullptr && facts->mlx ? &*facts->mlx : nullptr;
+  }
+
+  static OrderedJson Settings(const Scheme& scheme) {
+    const auto& affine = std::get<Affine>(scheme);
+    return {{"group_size", affine.group}, {"bits", affine.bits}, {"mode", "affine"}};
   }
 };
 

@@ -23,14 +23,19 @@ class QweightFiles : public Convention {
   }
 
  protected:
-  // GPTQ packs along the inputs, so that its codes have a column for each output. AWQ does not.
-  static bool PacksInputs(const Inspector& file, const std::string& name) {
-    const int64_t n = file.Matrix(Sibling(name, "scales")).shape[1];
-    const int64_t columns = file.Matrix(Sibling(name, "qweight")).shape[1];
-    Require(file.Matrix(Sibling(name, "qzeros")).shape[1] * 8 == n &&
-                (columns == n || columns * 8 == n),
-            "only 4-bit GPTQ and AWQ's gemm packing can be read");
-    return columns == n;
+  // The width of a code, from the zero points.
+  static int64_t BitsOf(const Inspector& file, const std::string& name) {
+    const int64_t outputs = file.Matrix(Sibling(name, "scales")).shape[1];
+    const int64_t words = file.Matrix(Sibling(name, "qzeros")).shape[1];
+    return outputs > 0 && words * 32 % outputs == 0 ? words * 32 / outputs : 0;
+  }
+
+  // auto-round writes either packing, and says which.
+  static std::string PackingOf(const Json& section) {
+    const Json& packing =
+        Member(section, section.contains("packing_format") ? "packing_format" : "backend");
+    const bool auto_round = absl::StrContains(Member(section, "quant_method").dump(), "auto-round");
+    return auto_round && packing.is_string() ? packing.get<std::string>() : "";
   }
 };
 

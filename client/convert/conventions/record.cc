@@ -1,7 +1,6 @@
 #include "client/convert/conventions/record.h"
 
-#include <nlohmann/json.hpp>
-
+#include "client/convert/containers/json.h"
 #include "common/status.h"
 
 namespace quantd::convert {
@@ -13,7 +12,7 @@ constexpr const char* kRecordKey = "quantd";
 constexpr int kRecordVersion = 1;
 
 Record ParseRecord(const std::string& text) {
-  const json parsed = json::parse(text);
+  const json parsed = ParseJson(text);
   Require(parsed.at("version") == kRecordVersion, "it has version ", parsed.at("version").dump(),
           ", which needs a later quantctl");
   Record record;

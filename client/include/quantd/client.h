@@ -161,6 +161,9 @@ struct ClientOptions {
   int connections = 0;
   // How long after its first failure a call is tried again, within its deadline.
   absl::Duration retry_timeout = absl::Seconds(5);
+  // With a unix: address, the most shared memory to take for copying bulk work through, in place of
+  // the socket. It is used as far as the server offers it.
+  int64_t staging_bytes = 0;
 };
 
 namespace client {

@@ -80,7 +80,7 @@ def parse_spec(spec: str) -> Message:
             raise InvalidArgumentError(f"{name}: expected name=value, not '{item}'")
         if key not in fields:
             raise InvalidArgumentError(
-                f"{name} has no parameter '{key}'; it takes {', '.join(fields)}"
+                f"{name} has no parameter '{key}'; it takes {', '.join(fields) or 'none'}"
             )
         if key in seen:
             raise InvalidArgumentError(f"{name}: {key} is given twice")

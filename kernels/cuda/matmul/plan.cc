@@ -189,6 +189,8 @@ int64_t Sizer::ScratchBytes(const ops::Task& task) const {
   format::DryPasses passes;
   if (const auto* quantize = std::get_if<ops::QuantizeTask>(&task)) {
     ops::RunQuantize(*quantize, passes);
+  } else if (const auto* compare = std::get_if<ops::CompareTask>(&task)) {
+    ops::RunCompare(*compare, passes);
   } else if (const auto* matmul = std::get_if<ops::MatmulTask>(&task)) {
     if (ops::IsInt8Layer(*matmul)) ops::PrepareInt8Layer(*matmul, passes);
     passes.Scratch<float>(PlanMatmul(gpu_, *matmul).partial_sums(matmul->dense));

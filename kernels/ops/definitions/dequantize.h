@@ -17,7 +17,7 @@ inline Operands OperandsOf(const DequantizeOp& op) {
 
 inline std::vector<Task> TasksOf(const DequantizeOp& op, const Operands& operands, Piece piece,
                                  const Bindings& at, format::ScratchArena& /*intermediates*/) {
-  return {DequantizeTask{UnitsAsMatrix(op.info, operands.layout, piece, at), at["values"]}};
+  return {DequantizeTask{UnitsAsMatrix(op.info, operands, piece, at), at["values"]}};
 }
 
 }  // namespace quantd::ops

@@ -234,9 +234,45 @@ struct Awq {
   Layout Describe(const TensorInfo& tensor) const;
 };
 
+namespace format {
+// For the two members that a generic visitor may call on any scheme.
+template <class S>
+void CheckOne(const S& scheme);
+template <class S>
+Layout DescribeOne(const S& scheme, const TensorInfo& tensor);
+}  // namespace format
+
+// compressed-tensors' `int-quantized`: the weights of W8A8, in int8 with a scale for each row.
+struct W8 {
+  static constexpr std::string_view kName = "w8";
+
+  bool operator==(const W8&) const = default;
+  void Fields(auto&& /*field*/) {}
+  void Check() const { format::CheckOne(*this); }
+  Layout Describe(const TensorInfo& tensor) const { return format::DescribeOne(*this, tensor); }
+};
+
+// GPTQ's packing of 8-bit codes, with the parameters of Gptq. Dequantize only.
+struct Gptq8 {
+  static constexpr std::string_view kName = "gptq8";
+
+  int group = 128;
+  int version = 1;
+  bool g_idx = false;
+
+  bool operator==(const Gptq8&) const = default;
+  void Fields(auto&& field) {
+    field("group", group);
+    field("version", version);
+    field("g_idx", g_idx);
+  }
+  void Check() const { format::CheckOne(*this); }
+  Layout Describe(const TensorInfo& tensor) const { return format::DescribeOne(*this, tensor); }
+};
+
 // Later releases add alternatives, so give a visitor a generic case.
 using Scheme = std::variant<Affine, Rowwise, Uint4, Blockwise8, Nf4, Fp4, Int8, Int8Product, Fp8,
-                            Int4, Gptq, Awq>;
+                            Int4, Gptq, Awq, W8, Gptq8>;
 
 // A quantized tensor, without its bytes.
 struct QuantizedInfo {
@@ -263,6 +299,15 @@ const std::vector<Scheme>& AllSchemes();
 Scheme ParseSpec(std::string_view spec);
 void Check(const Scheme& scheme);
 Layout Describe(const QuantizedInfo& info);
+
+template <class S>
+void CheckOne(const S& scheme) {
+  Check(scheme);
+}
+template <class S>
+Layout DescribeOne(const S& scheme, const TensorInfo& tensor) {
+  return Describe({scheme, tensor});
+}
 
 }  // namespace format
 }  // namespace quantd

@@ -21,8 +21,15 @@ struct QuantizeOp {
 
   QuantizedInfo info;
   Method method = {};
+  // Also gives "error", f32 [stretches, 3]. For each stretch of values, it has the root mean square
+  // of dequantized less original, that of the original, and the largest difference. A short last
+  // stretch counts as filled up with zeros. An older server answers UNIMPLEMENTED.
+  bool measure = false;
 
-  void Fields(auto&& field) { field("info", info); }
+  void Fields(auto&& field) {
+    field("info", info);
+    field("measure", measure);
+  }
 };
 
 // Takes the scheme's parts and gives "values".

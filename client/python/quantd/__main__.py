@@ -1,0 +1,71 @@
+"""`python -m quantd verify ORIGINAL CONVERTED`."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m quantd")
+    about = "Load a model and its conversion in the real loader, and compare them"
+    verify = parser.add_subparsers(required=True).add_parser("verify", help=about, description=about)
+    verify.add_argument("original", metavar="ORIGINAL", help="a directory, or a cached model's id")
+    verify.add_argument("converted", metavar="CONVERTED", help="the same")
+    verify.add_argument("--text", type=Path, metavar="FILE", help="UTF-8; 512 tokens of it are read")
+    verify.add_argument("--device", default="cpu", help="for transformers (default: %(default)s)")
+    verify.add_argument("--max-error", type=float, default=0.6, help="(default: %(default)s)")
+    verify.add_argument("--max-kl", type=float, default=1.0, help="in nats (default: %(default)s)")
+    verify.add_argument("--json", action="store_true", help="print the report as JSON")
+    return parser
+
+
+def _folder(name: str) -> Path:
+    import huggingface_hub
+
+    if (Path(name) / "config.json").is_file():
+        return Path(name)
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, "config.json", local_files_only=True)).parent
+    except (ValueError, OSError):
+        raise ValueError(f"{name!r} is no directory with a config.json, and no cached model") from None
+
+
+def _verify(arguments: argparse.Namespace) -> list[str]:
+    """Prints the report, and returns the faults."""
+    from quantd import _loaders, _verify
+
+    original, converted = _folder(arguments.original), _folder(arguments.converted)
+    text = arguments.text and arguments.text.read_text("utf-8-sig")
+    try:
+        expected = _verify.reference(original, _loaders.is_mlx(converted), text, arguments.device)
+    except Exception as error:
+        return [f"the original does not run: {error!r}"]
+    try:
+        report = _verify.compare(expected, converted, arguments.device)
+    except Exception as error:
+        return [f"the converted model does not run: {error!r}"]
+    fields = dataclasses.asdict(report)
+    if arguments.json:
+        print(json.dumps(fields))
+    for name, value in fields.items():
+        if not arguments.json and value is not None:
+            shown = f"{value:.4g}" if isinstance(value, float) else value or "none"
+            print(f"{name.replace('_', ' ').replace('kl', 'KL'):16} {shown}")
+    return report.faults(arguments.max_error, arguments.max_kl)
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    try:
+        faults = _verify(arguments)
+    except ImportError as error:
+        faults = [f"{error}; install quantd[verify]"]
+    except (ValueError, OSError) as error:
+        faults = [str(error)]
+    sys.exit(f"quantd verify: {'; '.join(faults)}" if faults else 0)
+
+
+if __name__ == "__main__":
+    main()
