@@ -54,16 +54,29 @@ def script(model: Path, out: Path) -> None:
 
 
 def quantctl(programs: Path, address: str, model: Path, out: Path) -> None:
-    command = [programs / "quantctl", "--server", address, "quantize", model, out, "--scheme", "nf4"]
+    command = [
+        programs / "quantctl",
+        "--server",
+        address,
+        "quantize",
+        model,
+        out,
+        "--scheme",
+        "nf4",
+    ]
     subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
 
 
 def same_bytes(ours: Path, theirs: Path) -> bool:
-    tensors = {key: x for shard in ours.glob("*.safetensors") for key, x in load_file(shard).items()}
+    tensors = {
+        key: x for shard in ours.glob("*.safetensors") for key, x in load_file(shard).items()
+    }
     return all(torch.equal(tensors[key], x) for key, x in load_file(theirs / WEIGHTS).items())
 
 
-def measure(ways: dict[str, Callable[[Path], None]], root: Path, repeats: int) -> dict[str, list[float]]:
+def measure(
+    ways: dict[str, Callable[[Path], None]], root: Path, repeats: int
+) -> dict[str, list[float]]:
     """The ways take turns, after a round that is not timed."""
     seconds: dict[str, list[float]] = {name: [] for name in ways}
     for _ in range(repeats + 1):
@@ -103,7 +116,7 @@ def main() -> None:
         print(f"{name:12} {median:.2f} s  {medians['bitsandbytes'] / median:.2f}x  {seconds[name]}")
     if arguments.json:
         results = {"gpu": torch.cuda.get_device_name(), "bytes": size, "seconds": seconds}
-        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+        arguments.json.write_text(json.dumps({"convert": results}, indent=1) + "\n")
 
 
 if __name__ == "__main__":

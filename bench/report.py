@@ -159,6 +159,22 @@ def small_calls(figures: Results) -> str:
     return _table(["", "p50", "p99", "Calls a second"], rows)
 
 
+def convert(results: Results) -> str:
+    names = {
+        "bitsandbytes": "bitsandbytes script",
+        "tcp": "quantctl, TCP",
+        "local": "quantctl, local socket",
+    }
+    times = {
+        name: statistics.median(results["convert"]["seconds"][way]) for way, name in names.items()
+    }
+    peer = times[names["bitsandbytes"]]
+    return _table(
+        ["", "Seconds", "Speed-up"],
+        ([name, f"{x:.2f}", f"{peer / x:.1f}×"] for name, x in times.items()),
+    )
+
+
 def tables(results: Results) -> dict[str, str]:
     nf4 = (record for record in results["four_bit"] if record["scheme"] == "nf4")
     return {
@@ -173,6 +189,7 @@ def tables(results: Results) -> dict[str, str]:
         "cpu": cpu(results),
         "bulk": bulk(results["service"]),
         "small_calls": small_calls(results["service"]),
+        "convert": convert(results),
         "perplexity": _table(
             ["Scheme", "MiB", "Perplexity"],
             (

@@ -28,7 +28,8 @@ constexpr size_t kMostEntries = 40000;
 constexpr size_t kReleasedEntries = SIZE_MAX;
 
 // A shard of the input is never joined with another, but may be cut.
-std::vector<Shard> PlanShards(const Output& output, const OutputOptions& options, size_t most_entries) {
+std::vector<Shard> PlanShards(const Output& output, const OutputOptions& options,
+                              size_t most_entries) {
   std::multimap<std::pair<size_t, std::string>, const Entry*> order;
   for (const Entry& entry : output.entries) order.insert({{entry.shard, entry.name}, &entry});
   std::vector<Shard> shards;
@@ -165,7 +166,8 @@ absl::StatusOr<Remainder> Inspect(const Model& model, const Output& output,
                       .stamped = earlier.ok() && *earlier == Stamp(model, output, shards)};
   std::optional<Output> released =
       earlier.ok() && !remainder.stamped ? output.released() : std::nullopt;
-  if (released && *earlier != Stamp(model, *released, PlanShards(*released, options, kReleasedEntries)))
+  if (released &&
+      *earlier != Stamp(model, *released, PlanShards(*released, options, kReleasedEntries)))
     released.reset();
   if (!remainder.stamped && !released) {
     QUANTD_ASSIGN_OR_RETURN(std::set<std::string> names, ListDirectory(directory));

@@ -1,9 +1,11 @@
 // Writes what a conversion makes of its input: a file for a file, and a directory for a directory.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "client/convert/context.h"
@@ -45,7 +47,7 @@ struct Output {
 
 struct OutputOptions {
   std::string path;
-  int jobs = 4;
+  int jobs = std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 4, 8);
   int64_t shard_mib = 2048;
   bool dry_run = false;
 };

@@ -209,7 +209,7 @@ class Chooser {
     if (!info) return Invalid("dtype is ", choice.value.tensor.dtype);
     if (architecture_ != nullptr) {
       if (const char* why = ReasonToLeave(choice.layer.role)) return Invalid(why);
-      if (const char* why = convention_.ReasonToLeave(*architecture_, choice.layer))
+      if (const char* why = convention_.ReasonToLeave(*architecture_, choice.layer, choice.scheme))
         return Invalid(why);
     }
     if (!named && info->shape.size() != 2 && !choice.layer.multiplies()) {

@@ -29,7 +29,7 @@ def save_as_published(model: Any, folder: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
     for section in (config, config.get("text_config") or {}):
         rope = section.get("rope_parameters") or {}
-        rope = rope.get("full_attention", rope)
+        rope = rope.get("full_attention") or rope
         experts = section.get("num_local_experts") or section.get("num_experts")
         scaled = rope.get("rope_type", "default") != "default"
         width, heads = section.get("hidden_size", 0), section.get("num_attention_heads") or 1

@@ -219,6 +219,20 @@ def _watch(model: Any) -> tuple[set[str], set[str]]:
     return ran, read
 
 
+def _deep(model: Any) -> set[str]:
+    """The linear layers whose input has more than three dimensions."""
+    found = set()
+    layers = {module: name for name, module in model.named_modules() if _is_linear(module)}
+
+    def note(module: Any, inputs: tuple[Any, ...]) -> None:
+        if module in layers and inputs and inputs[0].ndim > 3:
+            found.add(layers[module])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        sample(model)
+    return found
+
+
 def _mentioned(model: Any) -> set[str]:
     """The linear layers whose weights their parent's code names, outside its set-up."""
     found = set()
@@ -252,8 +266,8 @@ def facts_of(model_type: str, small: Any | None) -> Facts | None:
     base = config if small is None else small.config
     builds = [(classes[0], config), *((one, base) for one in classes)]
     builds += [(classes[0], one) for one in ([] if small is None else _variants(base))]
-    ran, read = _watch(small) if small is not None else (set(), set())
-    ran, read = ({template(name, facts.prefix) for name in names} for names in (ran, read))
+    seen = (*_watch(small), _deep(small)) if small is not None else (set(), set(), set())
+    ran, read, deep = ({template(name, facts.prefix) for name in names} for names in seen)
     structures = set()
     for kind, settings in builds:
         with contextlib.suppress(Exception), torch.device("meta"):
@@ -265,6 +279,7 @@ def facts_of(model_type: str, small: Any | None) -> Facts | None:
             read |= {template(name, facts.prefix) for name in _mentioned(model)} - ran
             facts.init_reads_weights |= settings is base and _reads_in_init(model)
     for tensor in facts.tensors.values():
-        if tensor.module in read and tensor.role in ("linear", "conv1d"):
-            tensor.flags.add("read")
+        for flag, modules in (("read", read), ("deep", deep)):
+            if tensor.module in modules and tensor.role in ("linear", "conv1d"):
+                tensor.flags.add(flag)
     return facts if facts.tensors else None

@@ -14,12 +14,9 @@ import trials
 from generate import TABLE, quiet, write_table
 
 
-def try_type(quantctl: list[str], model_type: str) -> tuple[str, list[trials.Trial]]:
+def try_type(quantctl: list[str], model_type: str) -> list[trials.Trial]:
     quiet()
-    try:
-        return model_type, list(trials.trials(model_type, quantctl))
-    except ValueError:
-        return model_type, []
+    return list(trials.trials(model_type, quantctl))
 
 
 def main() -> None:
@@ -30,12 +27,27 @@ def main() -> None:
     parser.add_argument("--log", type=Path, default="build/trials.jsonl", help="gets every trial")
     arguments = parser.parse_args()
     table = json.loads(TABLE.read_text())
+    tried = []
     work = functools.partial(try_type, [arguments.quantctl, "--server", arguments.server])
-    with multiprocessing.get_context("spawn").Pool(maxtasksperchild=60) as pool, arguments.log.open("a") as log:
-        for model_type, results in pool.imap_unordered(work, arguments.types or table["types"]):
+    with (
+        multiprocessing.get_context("spawn").Pool(maxtasksperchild=60) as pool,
+        arguments.log.open("a") as log,
+    ):
+        pending = {
+            name: pool.apply_async(work, [name]) for name in arguments.types or table["types"]
+        }
+        for model_type, job in pending.items():
+            try:
+                results = job.get(timeout=120)
+            except Exception as error:
+                # A loader that crashes its process never answers.
+                print(f"{model_type} is not tried: {error!r:.150}", flush=True)
+                results = []
             print(json.dumps([model_type, *map(dataclasses.asdict, results)]), file=log, flush=True)
             trials.record(results, table["types"][model_type])
+            tried += [results] * ("tried" in table["types"][model_type])
     write_table(table)
+    print(trials.summary(tried))
 
 
 if __name__ == "__main__":

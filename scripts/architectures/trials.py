@@ -32,6 +32,7 @@ SCHEMES = {
 # The output error that rounding explains. Beyond it, a model has to agree with its own plain copy,
 # as it does when rounding has only changed a choice of experts.
 _ROUNDING = {4: 0.4, 8: 0.1}
+FAR = "it loads, but its output is too far off to vouch for"
 NO_ORIGINAL = "the original does not run"
 
 
@@ -46,11 +47,14 @@ class Trial:
     # How much of the linear layers' weights was quantized.
     share: float = 0
 
+    def good(self) -> bool:
+        return not self.fault and self.said != "Does not load" and self.share > 0.5
+
 
 def _fault(expected: _verify.Reference, folder: Path, bits: int, quantctl: Sequence[Any]) -> str:
     try:
         report = _verify.compare(expected, folder)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return f"it raises {type(error).__name__}: {textwrap.shorten(str(error), 100)}"
     if keys := report.missing_keys or report.unexpected_keys:
         return f"{'it misses' if report.missing_keys else 'it does not expect'} {keys[0]}"
@@ -61,7 +65,7 @@ def _fault(expected: _verify.Reference, folder: Path, bits: int, quantctl: Seque
     restored = _verify.reference(plain, report.loader == "mlx-lm")
     sound = not restored.missing - expected.missing and report.output_error < 1.5
     close = sound and _verify.compare(restored, folder).output_error <= _ROUNDING[8]
-    return "" if close else "its output is wrong"
+    return "" if close else FAR
 
 
 def _linear_weights(model: Any) -> int:
@@ -86,7 +90,11 @@ def trials(model_type: str, quantctl: Sequence[Any]) -> Iterator[Trial]:
     with tempfile.TemporaryDirectory() as name:
         originals = {False: Path(name, "transformers"), True: Path(name, "mlx")}
         model.save_pretrained(originals[False])
-        from_mlx.save_as_published(model, originals[True])
+        try:
+            from_mlx.save_as_published(model, originals[True])
+        except (TypeError, AttributeError):
+            # Its settings are like none of mlx-lm's models.
+            originals[True] = originals[False]
         references: dict[bool, _verify.Reference] = {}
         for number, (scheme, bits) in enumerate(SCHEMES.items()):
             mlx, out = scheme.startswith("affine"), Path(name, str(number))
@@ -96,18 +104,39 @@ def trials(model_type: str, quantctl: Sequence[Any]) -> Iterator[Trial]:
                 yield Trial(scheme, "Refused", done.stderr.strip())
                 continue
             loader = "mlx-lm" if mlx else "transformers"
-            (said,) = re.findall(rf"^(Loads|Not tried|Does not load) in {loader}", done.stdout, re.M)
+            (said,) = re.findall(
+                rf"^(Loads|Not tried|Does not load) in {loader}", done.stdout, re.M
+            )
             table = re.split(r"^tensor +shape", done.stdout, flags=re.M)[1]
             rows = re.findall(r"^\S+ +\w+ \[([\d, ]+)\] ", table, re.M)
             count = sum(math.prod(map(int, row.split(","))) for row in rows)
             try:
                 if mlx not in references:
                     references[mlx] = _verify.reference(originals[mlx], mlx)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 yield Trial(scheme, said, f"{NO_ORIGINAL}: {type(error).__name__}")
                 continue
             fault = _fault(references[mlx], out, bits, quantctl)
             yield Trial(scheme, said, fault, count / max(_linear_weights(model), 1))
+
+
+def summary(results: list[list[Trial]]) -> str:
+    """Counts the types by scheme and outcome, as a Markdown table."""
+    lines = [
+        "| Scheme | Loads, mostly quantized | Loads, mostly not | Flagged | Refused | Silent |"
+    ]
+    lines.append("| --- " * 6 + "|")
+    for scheme in SCHEMES:
+        counts = [0] * 5
+        for one in (one for found in results for one in found if one.scheme == scheme):
+            if one.said in ("Refused", "Does not load"):
+                counts[3] += 1
+            elif one.fault:
+                counts[4 if one.said == "Loads" else 2] += 1
+            else:
+                counts[0 if one.good() else 1] += 1
+        lines.append(f"| `{scheme}` | {' | '.join(map(str, counts))} |")
+    return "\n".join(lines)
 
 
 def record(results: list[Trial], entry: dict[str, Any]) -> None:
@@ -121,4 +150,6 @@ def record(results: list[Trial], entry: dict[str, Any]) -> None:
         name = one.scheme.partition(":")[0]
         key = one.scheme if name == "fp8" else name
         if one.fault and one.said in ("Loads", "Not tried"):
-            entry.setdefault("fails", {})[key] = f"with a small model of this type, {one.fault}"
+            # A random model can be so touchy that rounding alone does that.
+            kind = "doubts" if one.fault == FAR else "fails"
+            entry.setdefault(kind, {})[key] = f"with a small model of this type, {one.fault}"

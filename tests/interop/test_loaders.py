@@ -41,6 +41,7 @@ COMPRESSED = {
         "group_size": 64,
         "symmetric": False,
     },
+    "w8": {"num_bits": 8, "strategy": "channel"},
     "fp8:scale=tensor": {"num_bits": 8, "type": "float", "strategy": "tensor"},
     "fp8:scale=channel": {"num_bits": 8, "type": "float", "strategy": "channel"},
     "fp8:scale=block": {

@@ -47,7 +47,9 @@ def relative_error(got, expected):
 
 
 def layers(names, depth=1, width=128, prefix="model.layers"):
-    return {f"{prefix}.{i}.{name}.weight": normal(width, width) for i in range(depth) for name in names}
+    return {
+        f"{prefix}.{i}.{name}.weight": normal(width, width) for i in range(depth) for name in names
+    }
 
 
 def config_of(folder):

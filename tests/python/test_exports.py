@@ -5,7 +5,17 @@ import re
 
 import numpy as np
 import pytest
-from models import ATTENTION, MLP, config_of, layers, normal, read_model, relative_error, shapes_of, write_model
+from models import (
+    ATTENTION,
+    MLP,
+    config_of,
+    layers,
+    normal,
+    read_model,
+    relative_error,
+    shapes_of,
+    write_model,
+)
 from programs import ROOT
 
 TYPES = json.loads((ROOT / "client/convert/architectures/types.json").read_text())["types"]
@@ -18,7 +28,9 @@ def export(server, tmp_path):
 
     def convert(tensors, model_type, scheme, *flags, code=0):
         model = write_model(tmp_path / "in", [tensors], model_type=model_type, dtype="float16")
-        return server.quantctl("quantize", model, tmp_path / "out", "--scheme", scheme, *flags, code=code)
+        return server.quantctl(
+            "quantize", model, tmp_path / "out", "--scheme", scheme, *flags, code=code
+        )
 
     return convert
 
@@ -74,6 +86,12 @@ def test_an_excluded_layer_is_ignored_under_the_loaders_name_too(export, out):
     assert not ignores(out, "model.language_model.layers.0.mlp.up_proj")
 
 
+def test_every_module_that_a_layer_is_split_into_is_ignored(export, out):
+    export(layers(["attn.Wqkv", "attn.out_proj"], prefix="encoder.layers"), "nomic_bert", "fp8")
+    assert all(ignores(out, f"layers.0.self_attn.{name}_proj") for name in "qkv")
+    assert not ignores(out, "layers.0.self_attn.o_proj")
+
+
 def test_an_unknown_type_converts_with_a_warning(export, out):
     report = export(layers(ATTENTION), "novel", "nf4")
     assert re.search("Warning: .*novel.* is unknown", report)
@@ -82,7 +100,9 @@ def test_an_unknown_type_converts_with_a_warning(export, out):
 
 
 def test_an_export_that_nothing_loads_is_refused_until_it_is_forced(server, export, out):
-    report = export(layers(["attention.self.query"], prefix="bert.encoder.layer"), "bert", "affine", code=1)
+    report = export(
+        layers(["attention.self.query"], prefix="bert.encoder.layer"), "bert", "affine", code=1
+    )
     assert "mlx-lm: it has no bert" in report
     assert "--scheme int4" in report
     assert not out.exists()
@@ -161,8 +181,18 @@ def test_a_mistaken_flag_is_named(export, flags, code, cause):
 @pytest.mark.parametrize(
     ("model_type", "scheme", "stem", "tensors"),
     [
-        ("qwen3_moe", "int4", "model.layers.0.", {f"{name}.weight": (128, 128) for name in EXPERTS}),
-        ("qwen3_moe", "affine", "model.layers.0.", {f"{name}.weight": (128, 128) for name in EXPERTS}),
+        (
+            "qwen3_moe",
+            "int4",
+            "model.layers.0.",
+            {f"{name}.weight": (128, 128) for name in EXPERTS},
+        ),
+        (
+            "qwen3_moe",
+            "affine",
+            "model.layers.0.",
+            {f"{name}.weight": (128, 128) for name in EXPERTS},
+        ),
         (
             "llama4_text",
             "int4",
@@ -173,7 +203,12 @@ def test_a_mistaken_flag_is_named(export, flags, code, cause):
             "gpt_oss",
             "affine",
             "model.layers.0.mlp.experts.",
-            {"gate_up_proj": (2, 128, 512), "down_proj": (2, 256, 128), "gate_up_proj_bias": (2, 512), "down_proj_bias": (2, 128)},
+            {
+                "gate_up_proj": (2, 128, 512),
+                "down_proj": (2, 256, 128),
+                "gate_up_proj_bias": (2, 512),
+                "down_proj_bias": (2, 128),
+            },
         ),
         (
             "granitemoe",
@@ -183,9 +218,14 @@ def test_a_mistaken_flag_is_named(export, flags, code, cause):
         ),
     ],
 )
-def test_experts_are_quantized_and_come_back_in_place(server, export, out, model_type, scheme, stem, tensors):
+def test_experts_are_quantized_and_come_back_in_place(
+    server, export, out, model_type, scheme, stem, tensors
+):
     random = np.random.default_rng(0)
-    tensors = {stem + key: random.standard_normal(shape).astype(np.float16) for key, shape in tensors.items()}
+    tensors = {
+        stem + key: random.standard_normal(shape).astype(np.float16)
+        for key, shape in tensors.items()
+    }
     export(tensors, model_type, scheme)
     size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
     assert size < 0.35 * sum(x.nbytes for x in tensors.values())
@@ -197,8 +237,14 @@ def test_experts_are_quantized_and_come_back_in_place(server, export, out, model
 
 def test_the_files_of_sentence_transformers_and_chat_templates_are_copied(server, tmp_path, out):
     model = write_model(tmp_path / "in", [layers(ATTENTION)])
-    (model / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}]')
-    needed = ["1_Pooling/config.json", "2_Dense/model.safetensors", "additional_chat_templates/a.jinja"]
+    (model / "modules.json").write_text(
+        '[{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}]'
+    )
+    needed = [
+        "1_Pooling/config.json",
+        "2_Dense/model.safetensors",
+        "additional_chat_templates/a.jinja",
+    ]
     for name in [*needed, "onnx/model.onnx"]:
         (model / name).parent.mkdir()
         (model / name).write_text(name)

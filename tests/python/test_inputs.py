@@ -89,7 +89,9 @@ def test_int8_w8a8(restore, scales):
     np.testing.assert_equal(plain, {f"{LAYER}.weight": codes * scales})
 
 
-@pytest.mark.parametrize(("flags", "dtype"), [([], "BF16"), (["--dtype=f16"], "F16"), (["--dtype=f32"], "F32")])
+@pytest.mark.parametrize(
+    ("flags", "dtype"), [([], "BF16"), (["--dtype=f16"], "F16"), (["--dtype=f32"], "F32")]
+)
 def test_fp8_becomes_any_float_type(restore, tmp_path, flags, dtype):
     codes = normal(4, 8).astype(ml_dtypes.float8_e4m3fn)
     tensors = {f"{LAYER}.weight": codes, f"{LAYER}.weight_scale_inv": np.float32([[0.5]])}
@@ -128,7 +130,10 @@ def test_an_empty_quantization_setting_and_infinity_are_ordinary(server, tmp_pat
 
 def test_a_hub_id_is_found_in_the_cache_or_is_told_how_to_get_there(server, tmp_path):
     cached = tmp_path / "home/hub/models--some--model"
-    options = {"env": {"HF_HOME": str(tmp_path / "home"), "PATH": os.environ["PATH"]}, "cwd": tmp_path}
+    options = {
+        "env": {"HF_HOME": str(tmp_path / "home"), "PATH": os.environ["PATH"]},
+        "cwd": tmp_path,
+    }
     arguments = ["quantize", "some/model", "out", "--scheme", "nf4"]
     assert "hf download some/model" in server.quantctl(*arguments, code=1, **options)
     for name in ("refs", "snapshots"):

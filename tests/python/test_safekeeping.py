@@ -117,7 +117,10 @@ def test_two_hundred_thousand_tensors_are_planned(tmp_path):
     """Quadratic work would take hours, and so meet the limit on processor time."""
     names = (f"model.layers.{i // 2000}.mlp.experts.{i % 2000}.up_proj" for i in range(200_000))
     entry = {"dtype": "F16", "shape": [1, 32]}
-    header = {f"{name}.weight": entry | {"data_offsets": [64 * i, 64 * i + 64]} for i, name in enumerate(names)}
+    header = {
+        f"{name}.weight": entry | {"data_offsets": [64 * i, 64 * i + 64]}
+        for i, name in enumerate(names)
+    }
     write_raw(tmp_path / "model.safetensors", header, bytes(64 * len(header)))
     (tmp_path / "config.json").write_text('{"model_type": "qwen3_moe"}')
     arguments = ["quantize", tmp_path, tmp_path / "out", "--scheme", "int4:group=32", "--dry-run"]
@@ -126,7 +129,9 @@ def test_two_hundred_thousand_tensors_are_planned(tmp_path):
 
 @pytest.mark.parametrize("scheme", ["nf4", "int4", "int8", "fp8:scale=tensor"])
 def test_a_local_socket_gives_the_same_output_and_needs_no_second_trip(server, tmp_path, scheme):
-    model = write_model(tmp_path / "in", [{"a.weight": normal(3000, 4096), "b.weight": normal(8, 128)}])
+    model = write_model(
+        tmp_path / "in", [{"a.weight": normal(3000, 4096), "b.weight": normal(8, 128)}]
+    )
     flags = ["--scheme", scheme]
     with sharing_server() as (local, socket):
         run(BIN / "quantctl", "--server", socket, "quantize", model, tmp_path / "local", *flags)

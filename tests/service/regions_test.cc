@@ -64,14 +64,16 @@ TEST_F(RegionsTest, OnlyASealedMemfdWithinTheBudgetIsTaken) {
 }
 
 TEST_F(RegionsTest, AClientStagesThroughAsMuchAsIsOfferedAndElseUsesTheSocket) {
-  const Tensor values = Random(1).Normal({DType::kF16, {4096, 4096}});
+  Random random(1);
+  const Tensor values = Gaussian(DType::kF16, {4096, 4096}, random);
   const QuantizedTensor expected = Must(Reference().Quantize(values, Nf4{}));
   for (const int64_t offered : {0, 1 << 20, 20 << 20}) {
     server::ServerOptions options = options_;
     options.unix_socket = NewSocketPath();
     options.engine.shared_memory_bytes = offered;
     const TestServer server(options);
-    const Client client = Must(Client::Create({.address = server.unix_address(), .staging_bytes = 256 << 20}));
+    const Client client =
+        Must(Client::Create({.address = server.unix_address(), .staging_bytes = 256 << 20}));
     const QuantizedTensor got = Must(client.Quantize(values, Nf4{}));
     EXPECT_EQ(got.parts, expected.parts);
     EXPECT_EQ(server.Metric("quantd_shared_memory_used_bytes") > 0, offered == 20 << 20);

@@ -19,7 +19,9 @@ class PlainInt4(linear.CPUWNA16LinearKernel):
     def process_weights_after_loading(self, layer):
         kind = self.config.weight_type
         codes = unpack(layer.weight_packed, kind, 1).unflatten(1, (layer.weight_scale.shape[1], -1))
-        zeros = unpack(layer.weight_zero_point, kind, 0)[..., None] if self.config.zero_points else 8
+        zeros = (
+            unpack(layer.weight_zero_point, kind, 0)[..., None] if self.config.zero_points else 8
+        )
         layer.plain = ((codes - zeros) * layer.weight_scale[..., None]).flatten(1)
 
     def apply_weights(self, layer, x, bias=None):

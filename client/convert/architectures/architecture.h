@@ -52,6 +52,8 @@ struct Layer {
   bool keeps_f32 = false;
   // The model's code reads its weights, besides calling it.
   bool read_directly = false;
+  // Its input has more than three dimensions.
+  bool deep_input = false;
   // mlx-lm drops or rearranges it.
   bool mlx_floats = false;
 
@@ -91,15 +93,16 @@ struct MlxFacts {
 
 struct TypeFacts {
   std::string prefix;
-  // Whether a tiny model of the type runs, and so has been through every scheme.
+  // Whether a tiny model of the type has been through every scheme.
   bool tried = false;
   // Whether transformers' initialization reads weights, which a packed layer lacks.
   bool init_reads_weights = false;
   // How transformers takes fused experts quantized, and whether it insists on that.
   std::vector<Regrouping> cuts;
   bool must_cut = false;
-  // By a scheme's SPEC or name: how a tiny export failed in transformers.
+  // By a scheme's SPEC or name: how a tiny export failed in transformers, or may have.
   std::map<std::string, std::string> failures;
+  std::map<std::string, std::string> doubts;
   std::map<std::string, Layer> tensors;
   // Each is empty if that engine has no such model.
   std::optional<MlxFacts> mlx;

@@ -36,7 +36,8 @@ Layer ReadLayer(const std::string& key, const std::string& text) {
           has("bias"),
           has("subclass"),
           has("f32"),
-          has("read")};
+          has("read"),
+          has("deep")};
 }
 
 std::vector<Regrouping> ReadRegroupings(const json& rules) {
@@ -73,6 +74,7 @@ TypeFacts ReadType(const json& entry) {
   facts.cuts = ReadRegroupings(entry.value("cuts", json::object()));
   facts.must_cut = entry.value("must_cut", false);
   facts.failures = entry.value("fails", facts.failures);
+  facts.doubts = entry.value("doubts", facts.doubts);
   const json& tensors = entry.at("tensors");
   for (auto tensor = tensors.begin(); tensor != tensors.end(); ++tensor) {
     facts.tensors[tensor.key()] = ReadLayer(tensor.key(), *tensor);

@@ -1,9 +1,13 @@
 #include "client/convert/containers/atomic_file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstring>
 #include <filesystem>
 #include <random>
 
@@ -42,11 +46,35 @@ absl::StatusOr<std::unique_ptr<AtomicFile>> AtomicFile::Create(const std::string
 }
 
 AtomicFile::~AtomicFile() {
+  if (!mapped_.empty()) munmap(mapped_.data(), mapped_.size());
   if (descriptor_ >= 0) close(descriptor_);
   if (named_) unlink(temporary_.c_str());
 }
 
+// pwrite locks the whole file. In memory that is the limit, and threads can share a mapping
+// instead.
+void AtomicFile::Expect(int64_t bytes) {
+  struct statfs system{};
+  if (fstatfs(descriptor_, &system) != 0 || system.f_type != TMPFS_MAGIC ||
+      ftruncate(descriptor_, bytes) != 0)
+    return;
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, 0);
+  if (address != MAP_FAILED) mapped_ = {static_cast<uint8_t*>(address), static_cast<size_t>(bytes)};
+}
+
+bool AtomicFile::WriteMapped(int64_t offset, ByteView bytes) {
+  if (bytes.size() < (64 << 10) || offset + bytes.size() > mapped_.size()) return false;
+  const int64_t lead = offset % getpagesize();
+  uint8_t* pages = mapped_.data() + offset - lead;
+  // On a full file system this fails, where a plain store would raise SIGBUS.
+  if (madvise(pages, lead + bytes.size(), MADV_POPULATE_WRITE) != 0) return false;
+  std::memcpy(pages + lead, bytes.data(), bytes.size());
+  madvise(pages, lead + bytes.size(), MADV_DONTNEED);
+  return true;
+}
+
 absl::Status AtomicFile::Write(int64_t offset, ByteView bytes) {
+  if (WriteMapped(offset, bytes)) return absl::OkStatus();
   while (!bytes.empty()) {
     const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
     if (written < 0) return FileError("write", path_);

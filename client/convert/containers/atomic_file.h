@@ -23,6 +23,8 @@ class AtomicFile {
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
 
+  // Says that it will have at least this many bytes, which can make writes faster. Call it first.
+  void Expect(int64_t bytes);
   absl::Status Write(int64_t offset, ByteView bytes);
   absl::Status Read(int64_t offset, MutableByteView out) const;
   absl::Status Commit();
@@ -30,10 +32,14 @@ class AtomicFile {
  private:
   AtomicFile() = default;
 
+  bool WriteMapped(int64_t offset, ByteView bytes);
+
   std::string path_;
   std::string temporary_;
   bool named_ = false;
   int descriptor_ = -1;
+  // The expected bytes, if the file is in memory.
+  MutableByteView mapped_;
 };
 
 }  // namespace quantd::convert

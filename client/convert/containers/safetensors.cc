@@ -228,6 +228,7 @@ absl::Status SafetensorsWriter::Begin(Metadata metadata, bool create) {
   }
   if (!create) return absl::OkStatus();
   QUANTD_ASSIGN_OR_RETURN(file_, AtomicFile::Create(path_, source_));
+  file_->Expect(fixed_begin_ + fixed_end_);
   return absl::OkStatus();
 }
 

@@ -153,11 +153,13 @@ class BitsandbytesFiles : public Convention {
     return Invalid("bitsandbytes' kernels would ignore the codebook, so a model cannot have one");
   }
 
-  const char* ReasonToLeave(const Architecture& /*architecture*/,
-                            const Layer& layer) const override {
+  const char* ReasonToLeave(const Architecture& /*architecture*/, const Layer& layer,
+                            const Scheme& scheme) const override {
     if (layer.role == TensorRole::kExpert)
       return "an expert, which transformers fuses and keeps as floats";
     if (layer.subclass) return "of a class that transformers does not wrap for bitsandbytes";
+    if (layer.deep_input && IsAnyOf<Int8>(scheme))
+      return "bitsandbytes' int8 takes no input of four dimensions";
     if (layer.keeps_f32) return "a layer that transformers keeps in f32";
     return layer.read_directly ? "the model's code reads these weights as floats" : nullptr;
   }

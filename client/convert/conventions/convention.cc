@@ -22,9 +22,10 @@ Verdict TransformersVerdict(const Export& model) {
   const TypeFacts* facts = model.architecture.facts.get();
   if (facts == nullptr) return {"transformers", kUntried, "the model type is unknown"};
   for (const ExportedTensor& one : model.tensors) {
-    if (!one.scheme || facts->failures.empty()) continue;
+    if (!one.scheme || (facts->failures.empty() && facts->doubts.empty())) continue;
     for (const std::string& key : {ToString(*one.scheme), std::string(Name(*one.scheme))}) {
       if (facts->failures.contains(key)) return {"transformers", kFails, facts->failures.at(key)};
+      if (facts->doubts.contains(key)) return {"transformers", kUntried, facts->doubts.at(key)};
     }
   }
   if (!facts->tried) return {"transformers", kUntried, "no model of this type has been run"};

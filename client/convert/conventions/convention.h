@@ -124,8 +124,8 @@ class Convention {
   // Whether vLLM's fused layers have to agree.
   virtual bool ServesVllm() const { return false; }
   // Why the loader cannot take a layer quantized, or null.
-  virtual const char* ReasonToLeave(const Architecture& /*architecture*/,
-                                    const Layer& /*layer*/) const {
+  virtual const char* ReasonToLeave(const Architecture& /*architecture*/, const Layer& /*layer*/,
+                                    const Scheme& /*scheme*/) const {
     return nullptr;
   }
   // How the library's models have their experts where a plain model must not. By default they are

@@ -12,6 +12,20 @@ bool HasOneStarting(const std::set<std::string>& names, const std::string& prefi
   return found != names.end() && absl::StartsWith(*found, prefix);
 }
 
+// A layer that transformers splits becomes several modules, of which the table names the first. The
+// others lie beside it.
+std::vector<std::string> ModulesBeside(const Architecture& architecture,
+                                       const std::string& module) {
+  const Templated parsed = architecture.Parse(module);
+  const auto parent = [](const std::string& name) { return name.substr(0, name.rfind('.') + 1); };
+  std::vector<std::string> modules;
+  for (const auto& [key, layer] : architecture.facts->tensors) {
+    if (layer.multiplies() && parent(layer.module) == parent(parsed.pattern))
+      modules.push_back(parsed.Fill(layer.module));
+  }
+  return modules;
+}
+
 }  // namespace
 
 FloatModules::FloatModules(const Export& model) : model_(model) {
@@ -30,6 +44,12 @@ FloatModules::FloatModules(const Export& model) : model_(model) {
     } else if (tensor.shape.size() == 2 && absl::EndsWith(tensor.key, ".weight")) {
       names_.insert(tensor.module());
       if (layer.known && layer.role != TensorRole::kEmbedding) names_.insert(layer.module);
+    }
+  }
+  for (const ExportedTensor& tensor : model.tensors) {
+    if (tensor.layer.role != TensorRole::kReshaped) continue;
+    for (const std::string& module : ModulesBeside(model.architecture, tensor.layer.module)) {
+      if (!present.contains(module)) names_.insert(module);
     }
   }
   experts_.erase("");

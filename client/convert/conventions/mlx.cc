@@ -62,7 +62,8 @@ class MlxFiles : public Convention {
            section.contains("group_size");
   }
 
-  const char* ReasonToLeave(const Architecture& architecture, const Layer& layer) const override {
+  const char* ReasonToLeave(const Architecture& architecture, const Layer& layer,
+                            const Scheme& /*scheme*/) const override {
     if (layer.mlx_floats) return "a layer that mlx-lm drops or rearranges as it loads";
     const MlxFacts* facts = FactsOf(architecture);
     const bool floats = facts != nullptr && facts->experts == MlxFacts::Experts::kFloats;

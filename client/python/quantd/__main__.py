@@ -10,10 +10,14 @@ from pathlib import Path
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m quantd")
     about = "Load a model and its conversion in the real loader, and compare them"
-    verify = parser.add_subparsers(required=True).add_parser("verify", help=about, description=about)
+    verify = parser.add_subparsers(required=True).add_parser(
+        "verify", help=about, description=about
+    )
     verify.add_argument("original", metavar="ORIGINAL", help="a directory, or a cached model's id")
     verify.add_argument("converted", metavar="CONVERTED", help="the same")
-    verify.add_argument("--text", type=Path, metavar="FILE", help="UTF-8; 512 tokens of it are read")
+    verify.add_argument(
+        "--text", type=Path, metavar="FILE", help="UTF-8; 512 tokens of it are read"
+    )
     verify.add_argument("--device", default="cpu", help="for transformers (default: %(default)s)")
     verify.add_argument("--max-error", type=float, default=0.6, help="(default: %(default)s)")
     verify.add_argument("--max-kl", type=float, default=1.0, help="in nats (default: %(default)s)")
@@ -27,9 +31,13 @@ def _folder(name: str) -> Path:
     if (Path(name) / "config.json").is_file():
         return Path(name)
     try:
-        return Path(huggingface_hub.hf_hub_download(name, "config.json", local_files_only=True)).parent
+        return Path(
+            huggingface_hub.hf_hub_download(name, "config.json", local_files_only=True)
+        ).parent
     except (ValueError, OSError):
-        raise ValueError(f"{name!r} is no directory with a config.json, and no cached model") from None
+        raise ValueError(
+            f"{name!r} is no directory with a config.json, and no cached model"
+        ) from None
 
 
 def _verify(arguments: argparse.Namespace) -> list[str]:

@@ -64,7 +64,9 @@ def _tokens(folder: Path, text: str | None) -> torch.Tensor | None:
     return torch.tensor([tokenizer(text or _TEXT, truncation=True, max_length=most).input_ids])
 
 
-def reference(original: Path, for_mlx: bool, text: str | None = None, device: str = "cpu") -> Reference:
+def reference(
+    original: Path, for_mlx: bool, text: str | None = None, device: str = "cpu"
+) -> Reference:
     ids = _tokens(original, text)
     loaded = _loaders.in_mlx(original) if _loaders.is_mlx(original) else None
     if for_mlx and loaded is None:
