@@ -45,7 +45,7 @@ def write_model(folder: Path, layers: int) -> None:
 
 def script(model: Path, out: Path) -> None:
     """It runs in this process, so it does not pay for starting Python, PyTorch or CUDA."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, weight in load_file(model / WEIGHTS).items():
         codes, state = bnb.quantize_4bit(weight.cuda(), quant_type="nf4")
         tensors |= {name: codes.cpu(), f"{name}.absmax": state.absmax.cpu()}

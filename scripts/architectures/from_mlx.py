@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from from_transformers import Facts
 from mlx_lm import utils
 from names import template
 
-_SHARES = {
+_SHARES: dict[str, Callable[[Any], Any]] = {
     "all": lambda x: x,
     "first": lambda x: x[:, : x.shape[1] // 2],
     "second": lambda x: x[:, x.shape[1] // 2 :],

@@ -57,7 +57,7 @@ def _is_linear(module: Any) -> bool:
 def _spellings(model: Any) -> dict[str, torch.Tensor]:
     """The keys that its files may have: as it saves them, as they were published, and its own."""
     state = model.state_dict()
-    spellings = {}
+    spellings: dict[str, torch.Tensor] = {}
     for conversions in (
         None,
         conversion_mapping.get_model_conversion_mapping(model, add_legacy=False),
@@ -65,7 +65,7 @@ def _spellings(model: Any) -> dict[str, torch.Tensor]:
         model._weight_conversions = conversions
         with contextlib.suppress(Exception):
             spellings |= core_model_loading.revert_weight_conversion(model, dict(state))
-    return spellings | state
+    return {**spellings, **state}
 
 
 def _role(model: Any, name: str, module: Any, tied: set[str], routed: list[str]) -> str:

@@ -80,7 +80,7 @@ def _linear_weights(model: Any) -> int:
         for name, x in model.named_parameters()
         if id(x) not in tables
         and tiny.VOCABULARY not in x.shape
-        and (x.ndim == 2 and name.endswith(".weight") or x.ndim == 3 and "experts" in name)
+        and ((x.ndim == 2 and name.endswith(".weight")) or (x.ndim == 3 and "experts" in name))
     )
 
 

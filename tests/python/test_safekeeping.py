@@ -9,7 +9,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from models import ATTENTION, MLP, contents, layers, normal, read_model, write_model
+from models import ATTENTION, MLP, contents, layers, normal, write_model
 from programs import BIN, Process, Server, eventually, get, run, sharing_server
 from safetensors.numpy import load_file, save_file
 

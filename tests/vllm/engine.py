@@ -1,10 +1,12 @@
 """Runs in vLLM's environment. Saves, in each model's folder, its log-probabilities for a prompt."""
 
 import json
+import multiprocessing
 import sys
 from pathlib import Path
 
 import torch
+import vllm.v1.worker.cpu_worker  # noqa: F401  (slow to import, so the children share it)
 from vllm import LLM, SamplingParams
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
@@ -28,23 +30,31 @@ class PlainInt4(linear.CPUWNA16LinearKernel):
         return torch.nn.functional.linear(x, layer.plain, bias)
 
 
-def main():
+def run(folder, tokens):
     if not hasattr(torch.ops._C, "cpu_gemm_wna16"):
         print("int4 is multiplied in PyTorch, since this CPU lacks AVX-512")
         linear._POSSIBLE_KERNELS[PlatformEnum.CPU].insert(0, PlainInt4)
-    prompt = {"prompt_token_ids": json.loads(sys.argv[1])}
     wanted = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
     options = {"max_model_len": 64, "max_num_seqs": 1, "max_logprobs": -1, "dtype": "bfloat16"}
     options |= {"kv_cache_memory_bytes": 16 << 20, "gpu_memory_utilization": 0.1}
-    for folder in sys.argv[2:]:
-        try:
-            engine = LLM(folder, enforce_eager=True, skip_tokenizer_init=True, **options)
-            rows = engine.generate([prompt], wanted, use_tqdm=False)[0].prompt_logprobs[1:]
-            result = [[row[token].logprob for token in sorted(row)] for row in rows]
-        except Exception as error:
-            result = repr(error)
-        Path(folder, "vllm.json").write_text(json.dumps(result))
+    # vLLM's own PyTorch form of this, since its compiled one needs AVX-512 too.
+    options["compilation_config"] = {"custom_ops": ["all", "-quant_fp8"]}
+    try:
+        engine = LLM(folder, enforce_eager=True, skip_tokenizer_init=True, **options)
+        (reply,) = engine.generate([{"prompt_token_ids": tokens}], wanted, use_tqdm=False)
+        result = [
+            [row[token].logprob for token in sorted(row)] for row in reply.prompt_logprobs[1:]
+        ]
+    except Exception as error:
+        result = repr(error)
+    Path(folder, "vllm.json").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
-    main()
+    # A process can hold only one engine.
+    for folder in sys.argv[2:]:
+        child = multiprocessing.get_context("fork").Process(
+            target=run, args=(folder, json.loads(sys.argv[1]))
+        )
+        child.start()
+        child.join()

@@ -20,6 +20,14 @@ const char* VllmFault(const Export& model, const ExportedTensor& tensor, const S
                                        : "it takes FP8 experts only with --activations dynamic";
 }
 
+// By tests/vllm.
+bool HasBeenRun(const Scheme& scheme, bool dynamic_activations) {
+  if (const auto* int4 = std::get_if<Int4>(&scheme))
+    return int4->group == 32 || int4->group == 64 || int4->group == 128;
+  return dynamic_activations &&
+         (IsAnyOf<W8>(scheme) || scheme == Scheme(Fp8{Fp8::Scale::kChannel}));
+}
+
 }  // namespace
 
 Verdict VllmVerdict(const Export& model) {
@@ -43,13 +51,10 @@ Verdict VllmVerdict(const Export& model) {
     return {"vLLM", kUntried, "it has no model of its own for this type"};
   if (!architecture.facts->vllm_tried)
     return {"vLLM", kUntried, "no model of this type has been run"};
-  const auto unusual = [&](const ExportedTensor& one) {
-    const auto* int4 = std::get_if<Int4>(&*one.scheme);
-    return int4 != nullptr ? int4->group != 32 && int4->group != 64 && int4->group != 128
-                           : !model.dynamic_activations;
-  };
-  if (const ExportedTensor* tensor = model.FindQuantized(unusual)) {
-    return {"vLLM", kUntried, ToString(*tensor->scheme) + " has not been run"};
+  for (const ExportedTensor& tensor : model.tensors) {
+    if (tensor.scheme && !HasBeenRun(*tensor.scheme, model.dynamic_activations)) {
+      return {"vLLM", kUntried, ToString(*tensor.scheme) + " has not been run like this"};
+    }
   }
   return {"vLLM"};
 }
