@@ -14,7 +14,7 @@ WELL_KNOWN = """
     bloom falcon gemma2 gemma3_text gpt2 gpt_bigcode gpt_neox llama mamba mistral opt phi3 qwen3 t5
     gpt_oss granitemoe hunyuan_v1_moe llama4 mixtral phimoe qwen3_moe
     albert bert distilbert electra modernbert roberta xlm-roberta
-    clip gemma3 llava qwen2_5_vl siglip vit
+    clip gemma3 llava siglip vit
     hubert wav2vec2 whisper
 """.split()  # noqa: SIM905
 CHOSEN = TRIED if os.environ.get("QUANTD_ALL_TYPES") else sorted({*WELL_KNOWN, *TRIED[::5]})

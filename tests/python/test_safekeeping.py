@@ -6,6 +6,8 @@ import re
 import signal
 import struct
 import subprocess
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,3 +141,12 @@ def test_a_local_socket_gives_the_same_output_and_needs_no_second_trip(server, t
     assert not re.search("^quantd_calls_total.*Dequantize.* [1-9]", metrics, re.M)
     server.quantctl("quantize", model, tmp_path / "tcp", *flags)
     assert contents(tmp_path / "local") == contents(tmp_path / "tcp")
+
+
+@pytest.mark.parametrize("scheme", ["nf4", "int8:threshold=4"])
+def test_a_file_system_in_memory_gets_the_same_bytes(server, tmp_path, scheme):
+    save_file({"a": normal(1001, 1027), "b": normal(300_001), "c": normal(3, 5)}, tmp_path / "in")
+    server.quantctl("quantize", tmp_path / "in", tmp_path / "out", "--scheme", scheme)
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as out:
+        server.quantctl("quantize", tmp_path / "in", out.name, "--scheme", scheme)
+        assert Path(out.name).read_bytes() == (tmp_path / "out").read_bytes()
