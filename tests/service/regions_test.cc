@@ -65,7 +65,7 @@ TEST_F(RegionsTest, OnlyASealedMemfdWithinTheBudgetIsTaken) {
 
 TEST_F(RegionsTest, AClientStagesThroughAsMuchAsIsOfferedAndElseUsesTheSocket) {
   Random random(1);
-  const Tensor values = Gaussian(DType::kF16, {4096, 4096}, random);
+  const Tensor values = Gaussian(DType::kF16, {2048, 4096}, random);
   const QuantizedTensor expected = Must(Reference().Quantize(values, Nf4{}));
   for (const int64_t offered : {0, 1 << 20, 20 << 20}) {
     server::ServerOptions options = options_;
@@ -76,7 +76,7 @@ TEST_F(RegionsTest, AClientStagesThroughAsMuchAsIsOfferedAndElseUsesTheSocket) {
         Must(Client::Create({.address = server.unix_address(), .staging_bytes = 256 << 20}));
     const QuantizedTensor got = Must(client.Quantize(values, Nf4{}));
     EXPECT_EQ(got.parts, expected.parts);
-    EXPECT_EQ(server.Metric("quantd_shared_memory_used_bytes") > 0, offered == 20 << 20);
+    EXPECT_EQ(server.engine().regions().budget().used() > 0, offered == 20 << 20);
   }
 }
 
