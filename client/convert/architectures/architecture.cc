@@ -9,8 +9,6 @@
 
 #include <algorithm>
 
-#include "client/convert/architectures/guess.h"
-
 namespace quantd::convert {
 
 std::string Templated::Fill(const std::string& other) const {

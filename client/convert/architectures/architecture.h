@@ -137,6 +137,9 @@ struct Architecture {
   bool UsesConv1d() const;
 };
 
+// By its name and size alone, for a tensor that the table lacks.
+TensorRole GuessRole(const Architecture& architecture, const std::string& key, const Shape& shape);
+
 // The path up to and with "experts", for a key below that; otherwise empty.
 std::string ExpertsOf(const std::string& key);
 

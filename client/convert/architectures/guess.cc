@@ -1,11 +1,12 @@
-#include "client/convert/architectures/guess.h"
-
+// Roles by names and sizes alone, for what the table lacks.
 #include <absl/strings/match.h>
 #include <absl/strings/strip.h>
 #include <re2/re2.h>
 
 #include <algorithm>
 #include <array>
+
+#include "client/convert/architectures/architecture.h"
 
 namespace quantd::convert {
 namespace {
