@@ -8,6 +8,7 @@ option(QUANTD_WERROR "Treat warnings as errors" OFF)
 option(QUANTD_UNITY "Compile sources together where that saves much time" ON)
 set(QUANTD_SANITIZE "" CACHE STRING "With Clang: address, which also builds the fuzzers, or thread")
 set(QUANTD_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO, ON or OFF")
+set(QUANTD_CUDA_ARCHITECTURES native CACHE STRING "The GPUs to compile for: native, all, or a list such as 80;90")
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)

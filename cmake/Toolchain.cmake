@@ -16,30 +16,7 @@ if(QUANTD_CCACHE)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${QUANTD_CCACHE})
 endif()
 
-set(QUANTD_HAS_CUDA OFF)
-if(QUANTD_SERVER AND QUANTD_CUDA)
-  find_package(CUDAToolkit 13 QUIET)
-  if(CUDAToolkit_FOUND)
-    set(QUANTD_HAS_CUDA ON)
-    if(NOT CMAKE_CUDA_COMPILER)
-      set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
-    endif()
-    # CMake 3.25 cannot spell sm_90a, so kernels/cuda passes its own -gencode flags.
-    set(CMAKE_CUDA_ARCHITECTURES OFF)
-    enable_language(CUDA)
-    # Nor does it know that nvcc has C++20.
-    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-    set(CMAKE_CUDA_STANDARD 20)
-    set(CMAKE_CUDA_EXTENSIONS OFF)
-  elseif(NOT QUANTD_CUDA STREQUAL "AUTO")
-    message(FATAL_ERROR "QUANTD_CUDA is ${QUANTD_CUDA}, but no CUDA 13 toolkit was found")
-  endif()
-endif()
-if(QUANTD_HAS_CUDA)
-  message(STATUS "quantd: CPU and CUDA backends (CUDA ${CUDAToolkit_VERSION})")
-elseif(QUANTD_SERVER)
-  message(STATUS "quantd: CPU backend only (no CUDA 13 toolkit, or QUANTD_CUDA=OFF)")
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)
 
 # The formats are defined operation by operation, so a compiler must not fuse a multiply and an add.
 add_compile_options(

@@ -66,8 +66,10 @@ bool AtomicFile::WriteMapped(int64_t offset, ByteView bytes) {
   if (bytes.size() < (64 << 10) || offset + bytes.size() > mapped_.size()) return false;
   const int64_t lead = offset % getpagesize();
   uint8_t* pages = mapped_.data() + offset - lead;
+  // MADV_POPULATE_WRITE, which the headers of glibc before 2.35 lack.
+  constexpr int kPopulateWrite = 23;
   // On a full file system this fails, where a plain store would raise SIGBUS.
-  if (madvise(pages, lead + bytes.size(), MADV_POPULATE_WRITE) != 0) return false;
+  if (madvise(pages, lead + bytes.size(), kPopulateWrite) != 0) return false;
   std::memcpy(pages + lead, bytes.data(), bytes.size());
   madvise(pages, lead + bytes.size(), MADV_DONTNEED);
   return true;

@@ -28,8 +28,9 @@ cudaError_t QueryGpu(Gpu& gpu) {
   cudaError_t error = cudaGetDevice(&device);
   if (error == cudaSuccess) error = cudaGetDeviceProperties(&properties, device);
   if (error == cudaSuccess) error = cudaFuncGetAttributes(&probe, ProbeKernel);
+  // By the code that was loaded: a Hopper GPU may be running the PTX of sm_80.
   gpu = {properties.multiProcessorCount, static_cast<int>(properties.sharedMemPerBlockOptin),
-         properties.major == 9 && properties.minor == 0};
+         probe.ptxVersion == 90};
   return error == cudaSuccess && gpu.hopper ? CountClusters(gpu) : error;
 }
 

@@ -105,8 +105,8 @@ struct Format<Affine> : Affine {
             .unit = group};
   }
 
-  template <class T>
-  void Quantize(const T* values, const Storage& out, auto& passes) const {
+  template <class T, class Passes>
+  void Quantize(const T* values, const Storage& out, Passes& passes) const {
     const auto run = [&]<int kBits>() {
       passes.Spans(
           AffineEncoder<T, kBits>{{}, out.part<T>(1), out.part<T>(2), recipe == Recipe::kMinMax},

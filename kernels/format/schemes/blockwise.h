@@ -171,8 +171,8 @@ struct Format<Blockwise<kKind>> : Blockwise<kKind> {
     return {Codebook::Build(table()), nested ? Codebook::Build(nested_table()) : Codebook{}};
   }
 
-  template <class T>
-  void Quantize(const T* values, const Storage& out, auto& passes) const {
+  template <class T, class Passes>
+  void Quantize(const T* values, const Storage& out, Passes& passes) const {
     const auto* tables = static_cast<const Codebook*>(out.tables);
     const SpanGrid grid{out.elements(), block, out.part<uint8_t>(0), block * kBits / 8};
     const int64_t blocks = grid.count();

@@ -128,8 +128,8 @@ struct Format<Fp8> : Fp8 {
             .unit = kSquareSide};
   }
 
-  template <class T>
-  void Quantize(const T* values, const Storage& out, auto& passes) const {
+  template <class T, class Passes>
+  void Quantize(const T* values, const Storage& out, Passes& passes) const {
     Fp8Encoder<T> encoder{{}, out.part<T>(1), nullptr};
     auto* codes = out.part<uint8_t>(0);
     if (scale == Scale::kBlock) {

@@ -65,8 +65,8 @@ struct Format<Gptq8> : Gptq8 {
     return result;
   }
 
-  template <class T>
-  void Dequantize(const Storage& in, T* values, auto& passes) const {
+  template <class T, class Passes>
+  void Dequantize(const Storage& in, T* values, Passes& passes) const {
     passes.ForEach(in.elements() / 4,
                    DecodeGptq8<T>{in.part<uint32_t>(0), in.part<T>(1), in.part<uint8_t>(2),
                                   g_idx ? in.part<int32_t>(3) : nullptr, in.rows, in.cols / 4,

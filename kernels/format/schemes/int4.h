@@ -208,8 +208,8 @@ struct Format<Int4> : Int4 {
     if (group != -1) RequireColsMultiple(kName, tensor, group, "the group size");
   }
 
-  template <class T>
-  void Quantize(const T* values, const Storage& out, auto& passes) const {
+  template <class T, class Passes>
+  void Quantize(const T* values, const Storage& out, Passes& passes) const {
     const Int4Groups groups(group, out.cols);
     uint32_t* zeros = symmetric ? nullptr : out.part<uint32_t>(2);
     if (!symmetric) {

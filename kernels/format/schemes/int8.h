@@ -149,8 +149,8 @@ struct Format<Int8> : Int8 {
   }
 
   // A ragged part ends at its first negative entry.
-  template <class T>
-  void Quantize(const T* values, const Storage& out, auto& passes) const {
+  template <class T, class Passes>
+  void Quantize(const T* values, const Storage& out, Passes& passes) const {
     const Int8Encoder encoder{{}, out.part<float>(1)};
     const SpanGrid grid{out.elements(), out.cols, out.part<uint8_t>(0), out.cols};
     if (threshold == 0) {

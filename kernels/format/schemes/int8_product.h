@@ -68,8 +68,8 @@ struct Format<Int8Product> : Int8Product {
     return result;
   }
 
-  template <class T>
-  void Dequantize(const Storage& in, T* values, auto& passes) const {
+  template <class T, class Passes>
+  void Dequantize(const Storage& in, T* values, Passes& passes) const {
     VisitWidth<1, 8>(in.cols % 8 == 0 ? 8 : 1, [&]<int kRun>() {
       passes.ForEach(in.elements() / kRun,
                      DecodeProduct<T, kRun>{in.part<int32_t>(0), in.part<float>(1),

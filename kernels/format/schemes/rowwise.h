@@ -123,8 +123,8 @@ struct Format<Rowwise> : Rowwise {
     return result;
   }
 
-  template <class T>
-  void Quantize(const T* values, const Storage& out, auto& passes) const {
+  template <class T, class Passes>
+  void Quantize(const T* values, const Storage& out, Passes& passes) const {
     const auto at = Decoder<T>(out);
     const SpanGrid grid{out.elements(), out.cols, At(out.part<uint8_t>(0), CodeOffset()),
                         RowBytes(out.cols)};

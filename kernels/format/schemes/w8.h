@@ -64,8 +64,8 @@ struct Format<W8> : W8 {
         .parts = {{"codes", codes, Cols(tensor.shape)}, {"scales", scales, SizeOf(tensor.dtype)}}};
   }
 
-  template <class T>
-  void Quantize(const T* values, const Storage& out, auto& passes) const {
+  template <class T, class Passes>
+  void Quantize(const T* values, const Storage& out, Passes& passes) const {
     passes.Spans(W8Encoder<T>{{}, out.part<T>(1)}, values,
                  SpanGrid{out.elements(), out.cols, out.part<uint8_t>(0), out.cols});
   }
