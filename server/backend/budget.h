@@ -13,6 +13,7 @@ class Budget {
 
   int64_t limit() const { return limit_; }
   int64_t used() const { return used_.load(); }
+  int64_t left() const { return limit_ - used(); }
 
   // One owner's share of a budget, given back when it dies.
   class Claim {

@@ -1,9 +1,12 @@
+#include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 
 #include <array>
 #include <chrono>
+#include <filesystem>
 
 #include "common/status.h"
 #include "kernels/cuda/kernels.h"
@@ -15,6 +18,12 @@ namespace {
 // Freed memory up to this much stays with the process, so most operations allocate at no cost.
 constexpr uint64_t kCachedBytes = uint64_t{1} << 30;
 
+// The oldest drivers that run this toolkit's machine code, and that can compile its PTX.
+constexpr const char* kLeastDriver = CUDART_VERSION >= 13000 ? "R580" : "R525";
+constexpr const char* kPtxDriver = CUDART_VERSION >= 13000   ? "R580"
+                                   : CUDART_VERSION >= 12090 ? "R575"
+                                                             : "R570";
+
 absl::StatusCode CodeOf(cudaError_t error) {
   switch (error) {
     case cudaErrorMemoryAllocation:
@@ -22,6 +31,7 @@ absl::StatusCode CodeOf(cudaError_t error) {
     // The sticky errors: every later call in this process would fail too.
     case cudaErrorAssert:
     case cudaErrorContained:
+    case cudaErrorContextIsDestroyed:
     case cudaErrorDevicesUnavailable:
     case cudaErrorECCUncorrectable:
     case cudaErrorExternalDevice:
@@ -33,6 +43,9 @@ absl::StatusCode CodeOf(cudaError_t error) {
     case cudaErrorLaunchFailure:
     case cudaErrorLaunchTimeout:
     case cudaErrorMisalignedAddress:
+    case cudaErrorMpsClientTerminated:
+    case cudaErrorMpsConnectionFailed:
+    case cudaErrorMpsRpcFailure:
     case cudaErrorNvlinkUncorrectable:
     case cudaErrorUnknown:
       return absl::StatusCode::kUnavailable;
@@ -93,8 +106,11 @@ class CudaDriver : public Driver {
     cudaDeviceProp device{};
     QUANTD_RETURN_IF_ERROR(Select());
     QUANTD_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&device, ordinal_), "querying it"));
-    QUANTD_RETURN_IF_ERROR(
-        Check(cuda::QueryGpu(gpu_), "loading kernels, which need sm_80 or later"));
+    QUANTD_RETURN_IF_ERROR(Check(
+        cuda::QueryGpu(gpu_),
+        absl::StrCat("loading kernels for sm_", device.major, device.minor,
+                     ", which takes a build for it (QUANTD_CUDA_ARCHITECTURES) or driver ", kPtxDriver,
+                     " or later")));
     gpu_.hopper &= !options.portable_kernels;
     sizer_ = cuda::Sizer(gpu_);
     for (Lane& lane : lanes_) {
@@ -105,26 +121,32 @@ class CudaDriver : public Driver {
         QUANTD_RETURN_IF_ERROR(Check(cudaEventCreate(mark.out()), "creating an event"));
       }
     }
-    QUANTD_RETURN_IF_ERROR(CreateAllocator());
+    if (device.memoryPoolsSupported != 0) QUANTD_RETURN_IF_ERROR(CreateAllocator());
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     QUANTD_RETURN_IF_ERROR(Check(cudaMemGetInfo(&free_bytes, &total_bytes), "querying memory"));
     properties_ = {absl::StrCat("cuda:", ordinal_),
                    absl::StrCat(device.name, ", sm_", device.major, device.minor,
                                 gpu_.hopper ? "" : ", portable kernels"),
-                   static_cast<int>(lanes_.size()) - 1, static_cast<int64_t>(free_bytes / 10 * 9)};
+                   static_cast<int>(lanes_.size()) - 1, static_cast<int64_t>(free_bytes / 10 * 9), true};
     return absl::OkStatus();
   }
 
   Properties properties() const override { return properties_; }
 
-  // The stream-ordered allocator, because cudaFree would wait for the whole device.
+  // The stream-ordered allocator, because cudaFree waits for the whole device. Some vGPUs lack it.
   absl::StatusOr<std::shared_ptr<uint8_t>> Allocate(int64_t bytes) override {
     void* memory = nullptr;
     QUANTD_RETURN_IF_ERROR(Select());
-    QUANTD_RETURN_IF_ERROR(
-        Check(cudaMallocFromPoolAsync(&memory, bytes, allocator_.get(), allocator_stream_.get()),
-              absl::StrCat("allocating ", bytes, " bytes on ", properties_.id)));
+    const std::string what = absl::StrCat("allocating ", bytes, " bytes on ", properties_.id);
+    if (allocator_.get() == nullptr) {
+      QUANTD_RETURN_IF_ERROR(Check(cudaMalloc(&memory, bytes), what));
+      return std::shared_ptr<uint8_t>(static_cast<uint8_t*>(memory), [this](uint8_t* held) {
+        if (Select().ok()) Check(cudaFree(held), "freeing").IgnoreError();
+      });
+    }
+    QUANTD_RETURN_IF_ERROR(Check(
+        cudaMallocFromPoolAsync(&memory, bytes, allocator_.get(), allocator_stream_.get()), what));
     std::shared_ptr<uint8_t> owner(static_cast<uint8_t*>(memory), [this](uint8_t* held) {
       // The wait is what lets the allocator give memory beyond kCachedBytes back.
       if (!Select().ok() || cudaFreeAsync(held, allocator_stream_.get()) != cudaSuccess) return;
@@ -235,18 +257,48 @@ class CudaDriver : public Driver {
   Owned<cudaMemPool_t, cudaMemPoolDestroy> allocator_;
 };
 
+// As in a container that was given the device and not the driver's libraries.
+bool HasDeviceFile() {
+  std::error_code unreadable;
+  return std::ranges::any_of(std::filesystem::directory_iterator("/dev", unreadable),
+                             [](const auto& file) {
+                               const std::string name = file.path().filename();
+                               return name.starts_with("nvidia") && absl::ascii_isdigit(name[6]);
+                             });
+}
+
+// The runtime refuses an old driver before it asks for devices, so this asks the driver itself.
+bool DriverSeesNoGpu() {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  void* init = driver != nullptr ? dlsym(driver, "cuInit") : nullptr;
+  return init != nullptr && reinterpret_cast<int (*)(unsigned)>(init)(0) == cudaErrorNoDevice;
+}
+
+absl::StatusOr<int> CountGpus() {
+  const auto name = [](int version) { return absl::StrCat(version / 1000, ".", version % 1000 / 10); };
+  const std::string need = absl::StrCat("this quantd, built with CUDA ", name(CUDART_VERSION),
+                                        ", needs NVIDIA's driver ", kLeastDriver, " or later");
+  int driver_version = 0;
+  if (cudaDriverGetVersion(&driver_version) == cudaSuccess && driver_version == 0) {
+    if (!HasDeviceFile()) return absl::NotFoundError("no usable GPU: no NVIDIA driver is installed");
+    return absl::FailedPreconditionError(
+        absl::StrCat("no usable GPU: there is one, but no libcuda.so.1; ", need));
+  }
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  const absl::Status found = Check(error, "no usable GPU");
+  if (found.ok()) return count;
+  if (error == cudaErrorNoDevice || error == cudaErrorStubLibrary || DriverSeesNoGpu()) {
+    return absl::NotFoundError(found.message());
+  }
+  return absl::FailedPreconditionError(absl::StrCat(found.message(), "; the driver is for CUDA ",
+                                                    name(driver_version), ", and ", need));
+}
+
 }  // namespace
 
 absl::StatusOr<Backend> OpenCudaBackend(const BackendOptions& options) {
-  int count = 0;
-  int driver_version = 0;
-  if (cudaDriverGetVersion(&driver_version) == cudaSuccess && driver_version == 0) {
-    return absl::NotFoundError("no usable GPU: no NVIDIA driver is installed");
-  }
-  if (const absl::Status found = Check(cudaGetDeviceCount(&count), "no usable GPU"); !found.ok()) {
-    return absl::NotFoundError(found.message());
-  }
-
+  QUANTD_ASSIGN_OR_RETURN(const int count, CountGpus());
   Backend backend;
   std::vector<std::string> too_old;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
@@ -261,7 +313,7 @@ absl::StatusOr<Backend> OpenCudaBackend(const BackendOptions& options) {
     backend.drivers.push_back(std::move(driver));
   }
   if (backend.drivers.empty()) {
-    return absl::NotFoundError(absl::StrCat("no usable GPU: ", absl::StrJoin(too_old, ", ")));
+    return absl::FailedPreconditionError(absl::StrCat("no usable GPU: ", absl::StrJoin(too_old, ", ")));
   }
 
   QUANTD_ASSIGN_OR_RETURN(backend.pool_memory, AllocatePinned(options.pool_bytes));

@@ -1,16 +1,23 @@
 #include "server/backend/device.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 
 #include "common/status.h"
 
 namespace quantd::server {
+namespace {
+
+constexpr std::chrono::steady_clock::time_point kNotRunning;
+
+}  // namespace
 
 Device::Device(std::unique_ptr<Driver> driver, int64_t memory_limit, LossHandler on_loss)
     : driver_(std::move(driver)),
       properties_(driver_->properties()),
       memory_(memory_limit > 0 ? memory_limit : properties_.memory_bytes),
-      on_loss_(std::move(on_loss)) {
+      on_loss_(std::move(on_loss)),
+      running_since_(properties_.lanes + 1) {
   for (int lane = 0; lane < properties_.lanes; ++lane) {
     lanes_.emplace_back([this, lane] { Serve(lane); });
   }
@@ -34,16 +41,37 @@ absl::StatusOr<std::shared_ptr<uint8_t>> Device::Allocate(int64_t bytes) {
   };
   if (bytes == 0) return std::shared_ptr<uint8_t>();
   auto allocation = std::make_shared<Allocation>(memory_);
-  if (!allocation->claim.Resize(bytes)) {
-    const absl::Status refusal = absl::ResourceExhaustedError(
-        absl::StrCat("the operation needs ", bytes, " bytes on ", properties_.id, ", where ",
-                     memory_.used(), " of ", memory_.limit(), " are in use (--device_memory_mib)"));
-    return bytes > memory_.limit() ? Permanent(refusal) : refusal;
-  }
+  if (!allocation->claim.Resize(bytes)) return Refusal(bytes);
   auto memory = driver_->Allocate(bytes);
   QUANTD_RETURN_IF_ERROR(Watch(memory.status()));
   allocation->memory = *std::move(memory);
   return std::shared_ptr<uint8_t>(allocation, allocation->memory.get());
+}
+
+absl::Status Device::CheckInService() const {
+  if (in_service()) return absl::OkStatus();
+  return absl::UnavailableError(
+      absl::StrCat("device ", properties_.id, " is out of service: an earlier error disabled it"));
+}
+
+absl::Status Device::Refusal(int64_t bytes) const {
+  const absl::Status refusal = absl::ResourceExhaustedError(
+      absl::StrCat("the operation needs ", bytes, " bytes on ", properties_.id, ", where ",
+                   memory_.used(), " of ", memory_.limit(), " are in use (--device_memory_mib)"));
+  return bytes > memory_.limit() ? Permanent(refusal) : refusal;
+}
+
+void Device::CheckForHang(absl::Duration patience) {
+  if (!properties_.can_hang) return;
+  for (const auto& lane : running_since_) {
+    const std::chrono::steady_clock::time_point since = lane;
+    if (since == kNotRunning || absl::FromChrono(std::chrono::steady_clock::now() - since) < patience) {
+      continue;
+    }
+    Watch(absl::UnavailableError(absl::StrCat("a piece has not finished in ",
+                                              absl::FormatDuration(patience), " (--device_timeout)")))
+        .IgnoreError();
+  }
 }
 
 void Device::Submit(std::shared_ptr<Job> job) {
@@ -76,7 +104,9 @@ void Device::Serve(int lane) {
 }
 
 absl::StatusOr<Phases> Device::Execute(int lane, const Work& work) {
-  if (!in_service()) return Watch(absl::UnavailableError("an earlier error disabled it"));
+  QUANTD_RETURN_IF_ERROR(CheckInService());
+  running_since_[lane] = std::chrono::steady_clock::now();
+  const absl::Cleanup done = [&] { running_since_[lane] = kNotRunning; };
   absl::StatusOr<Phases> phases;
   try {
     phases = driver_->Execute(lane, work);

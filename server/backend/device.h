@@ -1,6 +1,7 @@
 #pragma once
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 #include <atomic>
 #include <chrono>
@@ -44,6 +45,8 @@ class Device {
 
   Driver& driver() const { return *driver_; }
   bool in_service() const { return in_service_; }
+  // UNAVAILABLE once it is not.
+  absl::Status CheckInService() const;
   const Driver::Properties& properties() const { return properties_; }
   const Budget& memory() const { return memory_; }
   // The bytes, in and out, of the operations that are open on this device.
@@ -52,6 +55,11 @@ class Device {
 
   // RESOURCE_EXHAUSTED past the limit.
   absl::StatusOr<std::shared_ptr<uint8_t>> Allocate(int64_t bytes);
+  // What that says when so many bytes do not fit.
+  absl::Status Refusal(int64_t bytes) const;
+
+  // Takes the device out of service if work has been on it for so long.
+  void CheckForHang(absl::Duration patience);
 
   // Jobs start in order and may finish in any.
   void Submit(std::shared_ptr<Job> job);
@@ -79,6 +87,8 @@ class Device {
   Budget load_;
   LossHandler on_loss_;
   std::atomic<bool> in_service_ = true;
+  // For each lane.
+  std::vector<std::atomic<std::chrono::steady_clock::time_point>> running_since_;
 
   Mutex mutex_;
   std::condition_variable ready_;

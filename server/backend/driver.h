@@ -66,6 +66,8 @@ class Driver {
     int lanes = 1;
     // What Allocate may be asked for in all, unless the operator sets another limit.
     int64_t memory_bytes = 0;
+    // Whether work that takes minutes means a fault. On a CPU it may only be large.
+    bool can_hang = false;
   };
 
   virtual ~Driver() = default;
@@ -105,7 +107,7 @@ struct Backend {
 };
 
 absl::StatusOr<Backend> OpenCpuBackend(const BackendOptions& options);
-// NOT_FOUND, with the reason, if there is no GPU to use.
+// NOT_FOUND, with the reason, if there is no GPU. One that cannot be used is another error.
 absl::StatusOr<Backend> OpenCudaBackend(const BackendOptions& options);
 
 }  // namespace quantd::server

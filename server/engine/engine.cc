@@ -34,10 +34,10 @@ absl::Status Engine::Check(const EngineOptions& options, int64_t host_memory_byt
 
 Engine::Engine(std::shared_ptr<uint8_t> pool_memory, const EngineOptions& options)
     : options_(options),
+      reorder_(std::make_shared<Budget>(options.reorder_bytes)),
       pool_(std::make_shared<SlotPool>(std::move(pool_memory),
                                        options.backend.pool_bytes / options.backend.slot_bytes,
-                                       options.backend.slot_bytes, options.max_queue)),
-      reorder_(options.reorder_bytes) {}
+                                       options.backend.slot_bytes, options.max_queue, reorder_)) {}
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Backend backend,
                                                        const EngineOptions& options,
@@ -50,6 +50,11 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Backend backend,
                             Express::Create(device, options.backend.slot_bytes));
   }
   engine->weights_ = std::make_unique<WeightStore>(engine->devices_, options.weights_bytes);
+  for (size_t i = 0; i < engine->devices_.size(); ++i) {
+    // Half of what the weights leave.
+    engine->advances_.emplace_back(
+        (engine->devices_[i]->memory().limit() - engine->weights_->budget(i).limit()) / 2);
+  }
   engine->regions_ =
       std::make_unique<Regions>(engine->devices_.at(0)->driver(), options.shared_memory_bytes);
   return engine;
@@ -100,18 +105,27 @@ Engine::Started Engine::StartPut(const PutWeightsOp& op, const Request& request,
   const auto start = [&](size_t number) -> Started {
     Device& device = *devices_[number];
     QUANTD_ASSIGN_OR_RETURN(auto lease, pool_->Join(caller.waker));
-    QUANTD_ASSIGN_OR_RETURN(const std::shared_ptr<const Weights> weights,
-                            weights_->Reserve(number, {op.weights, device.driver().sizer()}));
+    QUANTD_ASSIGN_OR_RETURN(const std::shared_ptr<Weights> weights,
+                            weights_->Prepare(number, {op.weights, device.driver().sizer()}));
     Plan plan({op, weights->layout}, pool_->slot_bytes(), device.driver().sizer(), caller.shared);
-    QUANTD_ASSIGN_OR_RETURN(auto held, weights_->Allocate(number, plan.held_bytes()));
+    Room room(TermsFor(number), plan.held_bytes(), weights);
+    // Only what can never fit is refused now, since these may turn out to be resident already.
+    if (room.bytes() > device.memory().limit()) return device.Refusal(room.bytes());
     Report report = ReportFor(plan.program(), signature, device.properties().id);
     return std::make_unique<Upload>(
         std::move(plan), std::move(report), std::move(caller), weights,
-        Pipeline::Resources{device, std::move(held), weights, std::move(lease), pool_->slot_bytes(),
-                            reorder_},
+        Pipeline::Resources{device, std::move(room), weights, std::move(lease), pool_->slot_bytes(),
+                            *reorder_},
         *weights_, kept);
   };
-  return Place([&](size_t device) { return weights_->budget(device).used(); }, start);
+  const auto load = [&](size_t device) {
+    const Budget& budget = weights_->budget(device);
+    const WeightsLayout layout(op.weights, devices_[device]->driver().sizer());
+    const bool fits = weights_->CouldFit(device, budget, layout.bytes) &&
+                      weights_->CouldFit(device, devices_[device]->memory(), layout.bytes);
+    return fits ? budget.used() : INT64_MAX;
+  };
+  return Place(load, start);
 }
 
 Engine::Started Engine::StartResident(const ResidentMatmulOp& op, const Request& request,
@@ -130,7 +144,7 @@ Engine::Started Engine::StartResident(const ResidentMatmulOp& op, const Request&
     return StartPipeline(weights->device, program, signature, caller, weights);
   }
   return express.Start(std::move(program), signature, std::move(weights), std::move(caller),
-                       reorder_);
+                       *reorder_);
 }
 
 Engine::Started Engine::StartPipeline(size_t number, const Program& program,
@@ -139,11 +153,17 @@ Engine::Started Engine::StartPipeline(size_t number, const Program& program,
   Device& device = *devices_[number];
   QUANTD_ASSIGN_OR_RETURN(auto lease, pool_->Join(caller.waker));
   Plan plan(program, pool_->slot_bytes(), device.driver().sizer(), caller.shared);
-  QUANTD_ASSIGN_OR_RETURN(auto held, weights_->Allocate(number, plan.held_bytes()));
+  Room room(TermsFor(number), plan.held_bytes());
+  QUANTD_RETURN_IF_ERROR(weights_->CheckAllocate(number, room.bytes()));
   return std::make_unique<Pipeline>(
       std::move(plan), ReportFor(program, signature, device.properties().id), std::move(caller),
-      Pipeline::Resources{device, std::move(held), weights, std::move(lease), pool_->slot_bytes(),
-                          reorder_});
+      Pipeline::Resources{device, std::move(room), weights, std::move(lease), pool_->slot_bytes(),
+                          *reorder_});
+}
+
+Room::Terms Engine::TermsFor(size_t device) {
+  return {*weights_, *devices_[device], device, advances_[device], pool_->slot_bytes(),
+          options_.earnest_bytes};
 }
 
 absl::Status Engine::Admit(const Signature& signature, const Request& request,

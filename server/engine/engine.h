@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "server/engine/execution.h"
 #include "server/engine/express.h"
 #include "server/engine/regions.h"
+#include "server/engine/room.h"
 #include "server/engine/weights.h"
 
 namespace quantd::server {
@@ -24,7 +26,7 @@ struct EngineOptions {
   int64_t device_memory_bytes = 0;
   // The share of that for resident weights; 0 takes three quarters.
   int64_t weights_bytes = 0;
-  // For input that runs ahead of its operation's other parts, over all calls.
+  // For payload that waits outside the pool, over all calls.
   int64_t reorder_bytes = int64_t{1} << 30;
   // For all regions of shared memory.
   int64_t shared_memory_bytes = 0;
@@ -32,9 +34,11 @@ struct EngineOptions {
   int64_t max_tensor_bytes = int64_t{1} << 40;
   // Operations that may wait for the pool.
   int64_t max_queue = 256;
+  // The most input that an operation keeps on the host before it may evict weights. See Room.
+  int64_t earnest_bytes = reorder_bytes / 4;
 };
 
-// Checks operations, places each on a device, and reserves its memory. Thread-safe.
+// Checks operations, and places each on a device. Thread-safe.
 class Engine {
  public:
   // Names the first option that cannot work within this much host memory.
@@ -58,7 +62,7 @@ class Engine {
   const EngineOptions& options() const { return options_; }
   const std::vector<std::unique_ptr<Device>>& devices() const { return devices_; }
   const SlotPool& pool() const { return *pool_; }
-  const Budget& reorder() const { return reorder_; }
+  const Budget& reorder() const { return *reorder_; }
   const Express& express(size_t device) const { return *express_[device]; }
   WeightStore& weights() const { return *weights_; }
   Regions& regions() const { return *regions_; }
@@ -74,6 +78,7 @@ class Engine {
   Started StartResident(const ResidentMatmulOp& op, const Request& request, Caller& caller);
   Started StartPipeline(size_t device, const Program& program, const Signature& signature,
                         Caller& caller, const std::shared_ptr<const Weights>& weights);
+  Room::Terms TermsFor(size_t device);
   // Checks the parts' sizes, and finds those in shared memory.
   absl::Status Admit(const Signature& signature, const Request& request, Caller& caller) const;
   // Tries the devices in service, by ascending `load`, until one has the memory.
@@ -81,10 +86,12 @@ class Engine {
                 const std::function<Started(size_t device)>& start);
 
   EngineOptions options_;
+  std::shared_ptr<Budget> reorder_;
   std::shared_ptr<SlotPool> pool_;
-  Budget reorder_;
   std::vector<std::unique_ptr<Device>> devices_;
   std::unique_ptr<WeightStore> weights_;
+  // For each device. See Room.
+  std::deque<Budget> advances_;
   std::unique_ptr<Regions> regions_;
   std::vector<std::unique_ptr<Express>> express_;
   std::atomic<size_t> turn_ = 0;

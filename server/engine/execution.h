@@ -74,8 +74,6 @@ Report ReportFor(const Program& program, const Signature& signature, const std::
 class Execution {
  public:
   enum class State : uint8_t {
-    // It has not been promised its memory yet.
-    kQueued,
     // The next step lacks input. In any other state, more input would only pile up.
     kNeedsInput,
     kWorking,
@@ -92,6 +90,8 @@ class Execution {
 
   // Starts what can start, and appends what has finished, in order. A failure is final.
   virtual absl::StatusOr<State> Advance(std::vector<Output>& outputs) = 0;
+  // Whether it keeps device memory, its own or that of resident weights, from others.
+  virtual bool holds_memory() const = 0;
 
  private:
   Report report_;

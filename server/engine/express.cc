@@ -103,13 +103,18 @@ class Express::Ticket : public Execution {
       job_->inputs = inbox().TakeAll();
       express_.Submit(job_);
     }
-    if (!job_->finished.load(std::memory_order_acquire)) return State::kWorking;
+    if (!job_->finished.load(std::memory_order_acquire)) {
+      QUANTD_RETURN_IF_ERROR(express_.device_.CheckInService());
+      return State::kWorking;
+    }
     QUANTD_RETURN_IF_ERROR(job_->result.status());
     report().phases = *job_->result;
     report().batch_size = job_->batch_size;
     std::ranges::move(job_->outputs, std::back_inserter(outputs));
     return State::kDone;
   }
+
+  bool holds_memory() const override { return true; }
 
  private:
   Express& express_;

@@ -47,6 +47,11 @@ absl::Status Inbox::Add(const std::string& part, uint64_t offset, absl::Cord dat
   return absl::OkStatus();
 }
 
+const absl::Cord* Inbox::Peek(const std::string& name) const {
+  const auto stream = std::ranges::find(parts_, name, &Stream::name);
+  return stream == parts_.end() || stream->shared != nullptr ? nullptr : &stream->waiting;
+}
+
 void Inbox::Take(size_t part, int64_t bytes, uint8_t* out) {
   Stream& stream = parts_[part];
   if (stream.shared != nullptr) std::memcpy(out, stream.shared + stream.taken, bytes);

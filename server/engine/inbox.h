@@ -26,7 +26,10 @@ class Inbox {
 
   // Parts are numbered as they were given.
   int64_t taken(size_t part) const { return parts_[part].taken; }
-  int64_t available(size_t part) const { return parts_[part].received - taken(part); }
+  int64_t received(size_t part) const { return parts_[part].received; }
+  int64_t available(size_t part) const { return received(part) - taken(part); }
+  // What is available of the part of that name. Null unless it came in chunks.
+  const absl::Cord* Peek(const std::string& name) const;
   // The payload's one copy on the host.
   void Take(size_t part, int64_t bytes, uint8_t* out);
   // For bytes in shared memory that the device reads by itself.

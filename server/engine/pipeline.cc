@@ -30,7 +30,6 @@ struct Pipeline::Shared {
   Shared(Plan the_plan, Caller the_caller, Resources& resources)
       : plan(std::move(the_plan)),
         caller(std::move(the_caller)),
-        held(std::move(resources.held)),
         weights(std::move(resources.weights)) {}
 
   Plan::Bases BasesFor(uint8_t* mirror = nullptr) const {
@@ -87,6 +86,7 @@ Pipeline::Pipeline(Plan plan, Report report, Caller caller, Resources resources)
                 std::ssize(plan.inputs()) * resources.slot_bytes + (4 << 20), resources.reorder)),
       shared_(std::make_shared<Shared>(std::move(plan), std::move(caller), resources)),
       device_(resources.device),
+      room_(std::move(resources.room)),
       load_(device_.load()),
       lease_(std::move(resources.lease)),
       slot_bytes_(resources.slot_bytes),
@@ -99,14 +99,17 @@ Pipeline::~Pipeline() { shared_->abandoned = true; }
 const Plan& Pipeline::plan() const { return shared_->plan; }
 
 absl::StatusOr<Execution::State> Pipeline::Advance(std::vector<Output>& outputs) {
-  if (!admitted_) {
-    admitted_ = lease_->admitted();
-    if (!admitted_) return State::kQueued;
-    report().phases.queue += SecondsSince(report().start);
+  QUANTD_RETURN_IF_ERROR(UpdateRoom());
+  if (!room_.taken()) {
+    if (inbox().Settle().ok()) return State::kNeedsInput;
+    return absl::ResourceExhaustedError(
+        "the server has no room to keep the input until it has device memory (--reorder_mib)");
   }
   for (; !in_flight_.empty() && in_flight_.front()->finished(); in_flight_.pop_front()) {
     QUANTD_RETURN_IF_ERROR(Retire(*in_flight_.front(), outputs));
   }
+  // Steps on a device that has hung never finish.
+  QUANTD_RETURN_IF_ERROR(device_.CheckInService());
   while (stage_ != Stage::kDone) {
     QUANTD_ASSIGN_OR_RETURN(const Attempt attempt, StartNext());
     if (attempt == Attempt::kStarted) continue;
@@ -118,7 +121,28 @@ absl::StatusOr<Execution::State> Pipeline::Advance(std::vector<Output>& outputs)
     stage_ = static_cast<Stage>(static_cast<int>(stage_) + 1);
     started_ = 0;
   }
+  report().phases.queue += lease_->seconds_waited();
   return State::kDone;
+}
+
+bool Pipeline::holds_memory() const {
+  return shared_->held != nullptr ||
+         (shared_->weights != nullptr && shared_->weights->memory != nullptr);
+}
+
+absl::Status Pipeline::UpdateRoom() {
+  int64_t arrived = 0;
+  int64_t expected = 0;
+  for (size_t i = 0; i < plan().inputs().size(); ++i) {
+    const int64_t first = plan().ExtentOf(plan().inputs()[i], 0).bytes;
+    arrived += std::min(first, inbox().received(i));
+    expected += first;
+  }
+  const bool had = room_.taken();
+  QUANTD_RETURN_IF_ERROR(room_.Update(arrived, expected));
+  // Steps read this on other threads, and there are none before.
+  if (!had) shared_->held = room_.held();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Pipeline::Attempt> Pipeline::StartNext() {
@@ -146,7 +170,7 @@ absl::StatusOr<Pipeline::Attempt> Pipeline::StartLoad() {
     if (input.streams() || bytes == 0) continue;
     attempt = Attempt::kNeedsInput;
     if (inbox().available(i) < bytes) continue;
-    auto step = NewStep();
+    QUANTD_ASSIGN_OR_RETURN(auto step, NewStep());
     if (step == nullptr) return Attempt::kNeedsSlot;
     // Indices are checked in the slot, where their owner cannot change them afterwards.
     if (input.shared != nullptr && !input.checked) {
@@ -166,11 +190,11 @@ absl::StatusOr<Pipeline::Attempt> Pipeline::StartLoad() {
   return attempt;
 }
 
-Pipeline::Attempt Pipeline::StartStoreConstants() {
+absl::StatusOr<Pipeline::Attempt> Pipeline::StartStoreConstants() {
   const std::vector<uint8_t>& constants = plan().program().constants();
   const std::optional<int64_t> offset = plan().program().constants_offset();
   if (!offset || constants.empty() || started_ > 0) return Attempt::kNoneLeft;
-  auto step = NewStep();
+  QUANTD_ASSIGN_OR_RETURN(auto step, NewStep());
   if (step == nullptr) return Attempt::kNeedsSlot;
   std::ranges::copy(constants, step->todo.slot);
   step->todo.mirror = shared_->BasesFor().weights + *offset;
@@ -178,9 +202,9 @@ Pipeline::Attempt Pipeline::StartStoreConstants() {
   return Submit(std::move(step));
 }
 
-Pipeline::Attempt Pipeline::StartSetup() {
+absl::StatusOr<Pipeline::Attempt> Pipeline::StartSetup() {
   if (!plan().has_setup() || started_ > 0) return Attempt::kNoneLeft;
-  auto step = NewKernelStep();
+  QUANTD_ASSIGN_OR_RETURN(auto step, NewKernelStep());
   if (step == nullptr) return Attempt::kNeedsSlot;
   step->todo.download_end = step->todo.upload_end;
   step->todo.bind = [shared = shared_.get()](uint8_t* mirror) {
@@ -190,7 +214,7 @@ Pipeline::Attempt Pipeline::StartSetup() {
   return Submit(std::move(step));
 }
 
-Pipeline::Attempt Pipeline::StartPiece() {
+absl::StatusOr<Pipeline::Attempt> Pipeline::StartPiece() {
   const int64_t piece = started_;
   if (piece == plan().pieces()) return Attempt::kNoneLeft;
   const auto& inputs = plan().inputs();
@@ -199,7 +223,7 @@ Pipeline::Attempt Pipeline::StartPiece() {
       return Attempt::kNeedsInput;
     }
   }
-  auto step = NewKernelStep();
+  QUANTD_ASSIGN_OR_RETURN(auto step, NewKernelStep());
   if (step == nullptr) return Attempt::kNeedsSlot;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].streams()) continue;
@@ -230,12 +254,12 @@ Pipeline::Attempt Pipeline::StartPiece() {
   return Submit(std::move(step));
 }
 
-Pipeline::Attempt Pipeline::StartFetch() {
+absl::StatusOr<Pipeline::Attempt> Pipeline::StartFetch() {
   for (size_t i = 0; i < plan().outputs().size(); ++i) {
     const Plan::Place& output = plan().outputs()[i];
     const int64_t bytes = std::min(slot_bytes_, output.bytes - fetched_[i]);
     if (output.streams() || bytes == 0) continue;
-    auto step = NewStep();
+    QUANTD_ASSIGN_OR_RETURN(auto step, NewStep());
     if (step == nullptr) return Attempt::kNeedsSlot;
     step->todo.mirror = shared_->BasesFor().Of(output) + fetched_[i];
     step->todo.download_end = bytes;
@@ -250,13 +274,13 @@ Pipeline::Attempt Pipeline::StartFetch() {
   return Attempt::kNoneLeft;
 }
 
-std::shared_ptr<Pipeline::Step> Pipeline::NewStep() {
-  SlotPool::Slot slot = lease_->TryTake();
+absl::StatusOr<std::shared_ptr<Pipeline::Step>> Pipeline::NewStep() {
+  QUANTD_ASSIGN_OR_RETURN(SlotPool::Slot slot, lease_->TryTake());
   return slot == nullptr ? nullptr : std::make_shared<Step>(shared_, std::move(slot));
 }
 
-std::shared_ptr<Pipeline::Step> Pipeline::NewKernelStep() {
-  auto step = NewStep();
+absl::StatusOr<std::shared_ptr<Pipeline::Step>> Pipeline::NewKernelStep() {
+  QUANTD_ASSIGN_OR_RETURN(auto step, NewStep());
   if (step == nullptr) return nullptr;
   std::ranges::copy(plan().slot_constants(), step->todo.slot);
   format::StoreAligned(step->todo.slot + plan().fault_offset(), format::Fault());
@@ -273,7 +297,7 @@ Pipeline::Attempt Pipeline::Submit(std::shared_ptr<Step> step) {
 }
 
 absl::Status Pipeline::Retire(Step& step, std::vector<Output>& outputs) {
-  const SlotPool::Slot slot = step.TakeSlot();
+  SlotPool::Slot slot = step.TakeSlot();
   QUANTD_RETURN_IF_ERROR(step.result().status());
   report().phases += *step.result();
   if (step.todo.bind) {
@@ -283,10 +307,15 @@ absl::Status Pipeline::Retire(Step& step, std::vector<Output>& outputs) {
                              shared_->caller.origin));
     }
   }
+  if (step.yields.empty()) return absl::OkStatus();
+  // They lie in the slot in their order.
+  const int64_t begin = step.yields.front().slot_offset;
+  const int64_t end = step.yields.back().slot_offset + step.yields.back().extent.bytes;
+  const SlotPool::Slot parked = lease_->Park(std::move(slot), begin, end - begin);
   for (const Step::Yield& yield : step.yields) {
-    const auto bytes =
-        Trimmed(*yield.part, std::span(slot.get() + yield.slot_offset, yield.extent.bytes));
-    if (!bytes.empty()) outputs.push_back({yield.part->name, yield.extent.offset, bytes, slot});
+    const auto bytes = Trimmed(
+        *yield.part, std::span(parked.get() + (yield.slot_offset - begin), yield.extent.bytes));
+    if (!bytes.empty()) outputs.push_back({yield.part->name, yield.extent.offset, bytes, parked});
   }
   return absl::OkStatus();
 }

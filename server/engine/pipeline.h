@@ -11,7 +11,7 @@
 #include "server/backend/slot_pool.h"
 #include "server/engine/execution.h"
 #include "server/engine/plan.h"
-#include "server/engine/weights.h"
+#include "server/engine/room.h"
 
 namespace quantd::server {
 
@@ -22,7 +22,7 @@ class Pipeline : public Execution {
  public:
   struct Resources {
     Device& device;
-    std::shared_ptr<uint8_t> held;
+    Room room;
     // Those that the plan reads or fills, if any.
     std::shared_ptr<const Weights> weights;
     std::unique_ptr<SlotPool::Lease> lease;
@@ -34,6 +34,10 @@ class Pipeline : public Execution {
   ~Pipeline() override;
 
   absl::StatusOr<State> Advance(std::vector<Output>& outputs) override;
+  bool holds_memory() const override;
+
+ protected:
+  const Room& room() const { return room_; }
 
  private:
   enum class Stage : uint8_t { kLoad, kStoreConstants, kSetup, kCompute, kFetch, kDone };
@@ -43,19 +47,22 @@ class Pipeline : public Execution {
   class Step;
 
   const Plan& plan() const;
+  absl::Status UpdateRoom();
   absl::StatusOr<Attempt> StartNext();
   absl::StatusOr<Attempt> StartLoad();
-  Attempt StartStoreConstants();
-  Attempt StartSetup();
-  Attempt StartPiece();
-  Attempt StartFetch();
-  std::shared_ptr<Step> NewStep();
-  std::shared_ptr<Step> NewKernelStep();
+  absl::StatusOr<Attempt> StartStoreConstants();
+  absl::StatusOr<Attempt> StartSetup();
+  absl::StatusOr<Attempt> StartPiece();
+  absl::StatusOr<Attempt> StartFetch();
+  // Null if there is no slot for it yet.
+  absl::StatusOr<std::shared_ptr<Step>> NewStep();
+  absl::StatusOr<std::shared_ptr<Step>> NewKernelStep();
   Attempt Submit(std::shared_ptr<Step> step);
   absl::Status Retire(Step& step, std::vector<Output>& outputs);
 
   std::shared_ptr<Shared> shared_;
   Device& device_;
+  Room room_;
   Budget::Claim load_;
   std::unique_ptr<SlotPool::Lease> lease_;
   int64_t slot_bytes_;
@@ -66,7 +73,6 @@ class Pipeline : public Execution {
   // For each output that does not stream, the bytes that steps have been started for.
   std::vector<int64_t> fetched_;
   std::deque<std::shared_ptr<Step>> in_flight_;
-  bool admitted_ = false;
 };
 
 }  // namespace quantd::server

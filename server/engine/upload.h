@@ -15,19 +15,32 @@ class Upload : public Pipeline {
  public:
   // `plan` must fill `weights`, which `resources` has too. When that is done, `published` gets the
   // resident copy.
-  Upload(Plan plan, Report report, Caller caller, const std::shared_ptr<const Weights>& weights,
+  Upload(Plan plan, Report report, Caller caller, std::shared_ptr<Weights> weights,
          Resources resources, WeightStore& store, std::shared_ptr<const Weights>& published);
 
   absl::StatusOr<State> Advance(std::vector<Output>& outputs) override;
 
  private:
-  void Hash(std::span<const uint8_t> bytes);
+  // Takes the stored parts' bytes, in order.
+  class Hasher {
+   public:
+    explicit Hasher(const WeightsInfo& info);
+    void Add(const void* bytes, size_t size);
+    absl::StatusOr<std::string> Handle();
 
-  std::shared_ptr<const Weights> weights_;
+   private:
+    std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> hash_{EVP_MD_CTX_new(),
+                                                                  EVP_MD_CTX_free};
+    bool ok_ = false;
+  };
+
+  // Whether the input, all here and still on the host, is that of weights that are resident.
+  absl::StatusOr<bool> Recognize();
+
+  std::shared_ptr<Weights> weights_;
   WeightStore& store_;
   std::shared_ptr<const Weights>& published_;
-  std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> hash_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
-  bool hash_ok_ = false;
+  Hasher hasher_;
 };
 
 }  // namespace quantd::server

@@ -19,51 +19,72 @@ WeightStore::Stats WeightStore::stats() const {
   return stats;
 }
 
-absl::StatusOr<std::shared_ptr<Weights>> WeightStore::Reserve(size_t device, WeightsLayout layout) {
-  Budget& budget = budgets_[device];
-  const int64_t bytes = layout.bytes;
-  auto weights = std::make_shared<Weights>(std::move(layout), device, budget);
-  while (!weights->claim.Resize(bytes)) {
-    if (Evict(device, bytes - (budget.limit() - budget.used()))) continue;
-    const std::string need =
-        absl::StrCat("the weights need ", bytes, " bytes on ", devices_[device]->properties().id);
-    if (bytes > budget.limit()) {
-      return Permanent(absl::ResourceExhaustedError(
-          absl::StrCat(need, ", but the limit is ", budget.limit(), " (--weights_mib)")));
-    }
-    return absl::ResourceExhaustedError(
-        absl::StrCat(need, ", where ", budget.used(), " of ", budget.limit(),
-                     " are taken, and too few are idle (--weights_mib)"));
+bool WeightStore::short_of_memory() const {
+  return std::chrono::steady_clock::now() < short_until_.load();
+}
+
+absl::Status WeightStore::Note(absl::Status status) {
+  // As long as a client keeps trying.
+  constexpr std::chrono::seconds kRemembered(5);
+  if (absl::IsResourceExhausted(status) && !IsPermanent(status)) {
+    short_until_ = std::chrono::steady_clock::now() + kRemembered;
   }
-  QUANTD_ASSIGN_OR_RETURN(weights->memory, Allocate(device, bytes));
-  return weights;
+  return status;
+}
+
+absl::StatusOr<std::shared_ptr<Weights>> WeightStore::Prepare(size_t device, WeightsLayout layout) {
+  Budget& budget = budgets_[device];
+  if (layout.bytes <= budget.limit()) {
+    return std::make_shared<Weights>(std::move(layout), device, budget);
+  }
+  return Permanent(absl::ResourceExhaustedError(
+      absl::StrCat("the weights need ", layout.bytes, " bytes on ", devices_[device]->properties().id,
+                   ", but the limit is ", budget.limit(), " (--weights_mib)")));
+}
+
+bool WeightStore::CouldFit(size_t device, const Budget& budget, int64_t bytes) const {
+  if (bytes <= budget.left()) return true;
+  const Lock lock(mutex_);
+  return Idle(device, bytes - budget.left()).has_value();
+}
+
+absl::Status WeightStore::CheckAllocate(size_t device, int64_t bytes) {
+  if (CouldFit(device, devices_[device]->memory(), bytes)) return absl::OkStatus();
+  return Note(devices_[device]->Refusal(bytes));
 }
 
 absl::StatusOr<std::shared_ptr<uint8_t>> WeightStore::Allocate(size_t device, int64_t bytes) {
-  const Budget& budget = devices_[device]->memory();
   while (true) {
     auto memory = devices_[device]->Allocate(bytes);
-    const int64_t lack = bytes - (budget.limit() - budget.used());
+    if (memory.ok()) return memory;
+    const int64_t lack = bytes - devices_[device]->memory().left();
     // With no lack, the driver refused: another process has the memory.
     if (!absl::IsResourceExhausted(memory.status()) || !Evict(device, lack > 0 ? lack : bytes)) {
-      return memory;
+      return Note(memory.status());
     }
   }
 }
 
-bool WeightStore::Evict(size_t device, int64_t bytes) {
-  // Declared first, so that the memory is freed outside the lock.
-  std::list<Entry> evicted;
-  const Lock lock(mutex_);
-  std::vector<std::list<Entry>::iterator> idle;
+auto WeightStore::Idle(size_t device, int64_t bytes) const
+    -> std::optional<std::vector<std::list<Entry>::const_iterator>> {
+  std::vector<std::list<Entry>::const_iterator> idle;
   for (auto entry = order_.begin(); entry != order_.end() && bytes > 0; ++entry) {
     // A new reference to idle weights can only be made under the lock.
     if (entry->weights->device != device || entry->weights.use_count() > 1) continue;
     idle.push_back(entry);
     bytes -= entry->weights->layout.bytes;
   }
-  if (bytes > 0) return false;
-  for (const auto entry : idle) {
+  if (bytes > 0) return std::nullopt;
+  return idle;
+}
+
+bool WeightStore::Evict(size_t device, int64_t bytes) {
+  // Declared first, so that the memory is freed outside the lock.
+  std::list<Entry> evicted;
+  const Lock lock(mutex_);
+  const auto idle = Idle(device, bytes);
+  if (!idle) return false;
+  for (const auto entry : *idle) {
     index_.erase(entry->handle);
     evicted.splice(evicted.end(), order_, entry);
     ++stats_.evictions;
@@ -83,12 +104,27 @@ std::shared_ptr<const Weights> WeightStore::Touch(const std::string& handle) {
   return found->second->weights;
 }
 
-std::shared_ptr<const Weights> WeightStore::Publish(const std::string& handle,
-                                                    std::shared_ptr<const Weights> weights) {
+absl::StatusOr<std::shared_ptr<const Weights>> WeightStore::Publish(
+    const std::string& handle, std::shared_ptr<Weights> weights) {
+  const Lock alone(publishing_);
+  if (auto earlier = Peek(handle)) return earlier;
+  const Budget& budget = budgets_[weights->device];
+  const int64_t bytes = weights->layout.bytes;
+  while (!weights->claim.Resize(bytes)) {
+    if (Evict(weights->device, bytes - budget.left())) continue;
+    return Note(absl::ResourceExhaustedError(
+        absl::StrCat("the weights need ", bytes, " bytes on ",
+                     devices_[weights->device]->properties().id, ", where ", budget.used(), " of ",
+                     budget.limit(), " are taken, and too few are idle (--weights_mib)")));
+  }
   const Lock lock(mutex_);
-  if (auto earlier = Touch(handle)) return earlier;
   index_[handle] = order_.insert(order_.end(), {handle, weights});
   return weights;
+}
+
+std::shared_ptr<const Weights> WeightStore::Peek(const std::string& handle) {
+  const Lock lock(mutex_);
+  return Touch(handle);
 }
 
 std::shared_ptr<const Weights> WeightStore::Find(const std::string& handle) {

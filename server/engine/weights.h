@@ -3,11 +3,14 @@
 
 #include <absl/status/statusor.h>
 
+#include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <deque>
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,7 +20,8 @@
 
 namespace quantd::server {
 
-// Whoever holds a pointer to these keeps their memory, whatever becomes of their handle.
+// Whoever holds a pointer to these keeps their memory, whatever becomes of their handle. They count
+// against the weights' share of it once they are published.
 struct Weights {
   Weights(WeightsLayout the_layout, size_t device_number, Budget& budget)
       : layout(std::move(the_layout)), device(device_number), claim(budget) {}
@@ -45,16 +49,24 @@ class WeightStore {
   const Budget& budget(size_t device) const { return budgets_[device]; }
   Stats stats() const;
 
-  // Memory for weights that are about to arrive.
-  absl::StatusOr<std::shared_ptr<Weights>> Reserve(size_t device, WeightsLayout layout);
+  // Whether memory has been refused in the last few seconds.
+  bool short_of_memory() const;
+
+  // Weights that have no memory yet. Fails if they could never be published.
+  absl::StatusOr<std::shared_ptr<Weights>> Prepare(size_t device, WeightsLayout layout);
+  // Whether so many more bytes would fit in `budget`, without the device's idle weights.
+  bool CouldFit(size_t device, const Budget& budget, int64_t bytes) const;
+  // What Allocate would now answer, short of asking the driver.
+  absl::Status CheckAllocate(size_t device, int64_t bytes);
   // Device::Allocate, at the cost of idle weights if need be.
   absl::StatusOr<std::shared_ptr<uint8_t>> Allocate(size_t device, int64_t bytes);
 
-  // Returns the copy that the handle now names, which may be an earlier one.
-  std::shared_ptr<const Weights> Publish(const std::string& handle,
-                                         std::shared_ptr<const Weights> weights);
-  // Null if there are none on a device that is in service.
+  // Returns the copy that the handle now names. Idle weights make room, unless it is an earlier one.
+  absl::StatusOr<std::shared_ptr<const Weights>> Publish(const std::string& handle,
+                                                         std::shared_ptr<Weights> weights);
+  // Null if there are none on a device that is in service. Only Find counts as a lookup.
   std::shared_ptr<const Weights> Find(const std::string& handle);
+  std::shared_ptr<const Weights> Peek(const std::string& handle);
   bool Drop(const std::string& handle);
 
  private:
@@ -65,11 +77,20 @@ class WeightStore {
 
   std::shared_ptr<const Weights> Touch(const std::string& handle)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The least recently used idle weights that add up to `bytes`, if there are enough.
+  std::optional<std::vector<std::list<Entry>::const_iterator>> Idle(size_t device,
+                                                                    int64_t bytes) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Frees at least `bytes`, or else nothing.
   bool Evict(size_t device, int64_t bytes);
+  // Returns the status, after noting a refusal that others could have prevented.
+  absl::Status Note(absl::Status status);
 
   const std::vector<std::unique_ptr<Device>>& devices_;
   std::deque<Budget> budgets_;
+  std::atomic<std::chrono::steady_clock::time_point> short_until_ = {};
+  // So that of two puts of the same weights, the second finds the first.
+  Mutex publishing_;
 
   mutable Mutex mutex_;
   // The least recently used first.
