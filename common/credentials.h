@@ -2,6 +2,7 @@
 #pragma once
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 #include <string>
 #include <vector>
@@ -16,10 +17,31 @@ struct TlsFiles {
   std::string ca;
 };
 
-// gRPC would take any files, and then fail each handshake without saying why.
-absl::Status CheckTlsFiles(const TlsFiles& files);
+// What those files held at one moment.
+struct TlsTexts {
+  std::string cert;
+  std::string key;
+  std::string ca;
+  // Of the certificate.
+  absl::Time valid_from = absl::InfinitePast();
+  absl::Time valid_until = absl::InfiniteFuture();
 
-// One token on each line, at least one in all. Blank lines and lines that start with # are skipped.
-absl::StatusOr<std::vector<std::string>> ReadTokens(const std::string& path);
+  bool operator==(const TlsTexts&) const = default;
+  // Names `path` as the certificate that is not valid now, if it is not.
+  absl::Status CheckDates(const std::string& path) const;
+};
+
+// Checks all that it gives: gRPC takes any text, and then aborts or fails each handshake.
+absl::StatusOr<TlsTexts> ReadTls(const TlsFiles& files);
+
+struct TokenFile {
+  std::vector<std::string> tokens;
+  // Names a line that was left out, or says that there is no token.
+  absl::Status fault;
+};
+
+// One token on each line. A # at the start of a line or after a space starts a comment. Fails only
+// if the file cannot be read at all.
+absl::StatusOr<TokenFile> ReadTokens(const std::string& path);
 
 }  // namespace quantd

@@ -22,6 +22,8 @@ class Descriptor {
 
   int get() const { return number_; }
   bool valid() const { return number_ >= 0; }
+  // For a new owner.
+  int Release() { return std::exchange(number_, -1); }
 
  private:
   int number_;
@@ -34,7 +36,8 @@ inline constexpr const char* kSharedMemorySuffix = ".shm";
 // which is removed.
 absl::Status ClaimSocketPath(const std::string& path);
 
-absl::StatusOr<Descriptor> ListenLocal(const std::string& path);
+// The socket is open to its group. `type` is SOCK_SEQPACKET, or SOCK_STREAM for gRPC.
+absl::StatusOr<Descriptor> ListenLocal(const std::string& path, int type);
 // `timeout` holds for each use of the socket. UNAVAILABLE if nobody listens.
 absl::StatusOr<Descriptor> ConnectLocal(const std::string& path, absl::Duration timeout);
 

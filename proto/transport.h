@@ -13,7 +13,7 @@
 
 namespace quantd::wire {
 
-inline constexpr std::array<std::pair<const char*, int>, 5> kTransportArguments = {{
+inline constexpr std::array<std::pair<const char*, int>, 7> kTransportArguments = {{
     // A fixed window. Left to probe, gRPC lets a fast sender park hundreds of megabytes at a slow
     // receiver, outside any limit of ours.
     {GRPC_ARG_HTTP2_BDP_PROBE, 0},
@@ -22,6 +22,9 @@ inline constexpr std::array<std::pair<const char*, int>, 5> kTransportArguments 
     {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1},
     // Pings find a peer that has vanished, which would otherwise hold a call for hours.
     {GRPC_ARG_KEEPALIVE_TIME_MS, 30'000},
+    // But on a slow link a ping queues behind megabytes. Other clocks find a frozen peer sooner.
+    {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 120'000},
+    {"grpc.http2.ping_timeout_ms", 120'000},
     {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
 }};
 

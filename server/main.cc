@@ -4,12 +4,17 @@
 #include <absl/flags/usage.h>
 #include <absl/flags/usage_config.h>
 #include <absl/strings/match.h>
+#include <absl/time/clock.h>
+#include <grpc/grpc.h>
 #include <sys/resource.h>
 
 #include <csignal>
+#include <cstdlib>
+#include <thread>
 
 #include "common/process.h"
 #include "common/status.h"
+#include "server/flag_files.h"
 #include "server/rpc/log.h"
 #include "server/rpc/server.h"
 
@@ -39,7 +44,7 @@ ABSL_FLAG(uint32_t, device_memory_mib, Defaults().engine.device_memory_bytes >> 
           "the host's");
 ABSL_FLAG(
     uint32_t, reorder_mib, Defaults().engine.reorder_bytes >> 20,
-    "Input that may wait, over all calls, because it came ahead of its operation's other parts");
+    "Payload that may wait outside the pool, over all calls");
 ABSL_FLAG(uint32_t, max_queue, Defaults().engine.max_queue,
           "Operations that may wait for the pool");
 ABSL_FLAG(uint32_t, weights_mib, Defaults().engine.weights_bytes >> 20,
@@ -49,12 +54,16 @@ ABSL_FLAG(uint32_t, shared_memory_mib, Defaults().engine.shared_memory_bytes >> 
 ABSL_FLAG(uint32_t, max_tensor_mib, Defaults().engine.max_tensor_bytes >> 20,
           "The largest part that an operation may take or give");
 ABSL_FLAG(uint32_t, max_calls, Defaults().max_calls, "Calls that may be open at once");
+ABSL_FLAG(uint32_t, max_connections, Defaults().max_connections,
+          "gRPC connections that may be open at once, and at most half the limit on descriptors");
 ABSL_FLAG(uint32_t, buffer_mib, Defaults().buffer_bytes >> 20,
           "Messages in gRPC's buffers, over all calls");
 ABSL_FLAG(absl::Duration, idle_timeout, Defaults().idle_timeout,
           "How long a stream may stay open between operations, or a connection between calls");
 ABSL_FLAG(absl::Duration, stall_timeout, Defaults().stall_timeout,
-          "How long an operation waits for its client; a sixth of that while others need the pool");
+          "How long an operation waits for its client; less while others need what it holds");
+ABSL_FLAG(absl::Duration, device_timeout, Defaults().device_timeout,
+          "How long one piece may take before its GPU counts as hung");
 ABSL_FLAG(absl::Duration, max_connection_age, Defaults().max_connection_age,
           "When to ask a client to connect again, so that it finds new replicas");
 ABSL_FLAG(absl::Duration, shutdown_delay, Defaults().shutdown_delay,
@@ -81,9 +90,11 @@ ServerOptions OptionsFromFlags() {
           .metrics_listen = absl::GetFlag(FLAGS_metrics_listen),
           .unix_socket = absl::GetFlag(FLAGS_unix_socket),
           .max_calls = absl::GetFlag(FLAGS_max_calls),
+          .max_connections = absl::GetFlag(FLAGS_max_connections),
           .buffer_bytes = Mebibytes(FLAGS_buffer_mib),
           .idle_timeout = absl::GetFlag(FLAGS_idle_timeout),
           .stall_timeout = absl::GetFlag(FLAGS_stall_timeout),
+          .device_timeout = absl::GetFlag(FLAGS_device_timeout),
           .max_connection_age = absl::GetFlag(FLAGS_max_connection_age),
           .shutdown_delay = absl::GetFlag(FLAGS_shutdown_delay),
           .drain_timeout = absl::GetFlag(FLAGS_drain_timeout),
@@ -111,8 +122,13 @@ absl::StatusOr<Backend> OpenBackend(const std::string& name, const BackendOption
   if (name != "auto") return Invalid("--backend is '", name, "'; it must be auto, cuda or cpu");
   // A GPU that is there but fails is an error: to fall back would hide it behind a slow server.
   absl::StatusOr<Backend> cuda = OpenCudaBackend(options);
-  if (cuda.ok()) Log(Level::kInfo, "--backend=auto chose cuda");
-  if (!absl::IsNotFound(cuda.status())) return cuda;
+  if (cuda.ok()) {
+    Log(Level::kInfo, "--backend=auto chose cuda");
+    return cuda;
+  }
+  if (!absl::IsNotFound(cuda.status())) {
+    return Annotate(cuda.status(), "the GPU cannot be used; mend that, or pass --backend=cpu");
+  }
   Log(Level::kInfo, absl::StrCat("--backend=auto chose cpu (", cuda.status().message(), ")"));
   return OpenCpuBackend(options);
 }
@@ -139,6 +155,9 @@ void Announce(const Server& server, const ServerOptions& options) {
       !options.listen.empty()) {
     Log(Level::kWarning, "--token_file without --tls_cert: tokens cross the network in plain text");
   }
+  if (server.max_connections() < options.max_connections) {
+    say("the limit on descriptors allows ", server.max_connections(), " connections");
+  }
   if (server.metrics_port() != 0) {
     say("metrics on http://", WithPort(options.metrics_listen, server.metrics_port()), "/metrics");
   }
@@ -146,27 +165,73 @@ void Announce(const Server& server, const ServerOptions& options) {
   if (!options.listen.empty()) say("listening on ", WithPort(options.listen, server.port()));
 }
 
-absl::Status Serve() {
+// Without the destructors of statics or the flush of streams, which a log that nobody reads or a
+// hung GPU could block.
+[[noreturn]] void Exit(const absl::Status& status) {
+  if (!status.ok()) Log(Level::kError, status.message());
+  FlushLog(absl::Seconds(1));
+  std::_Exit(status.ok() ? 0 : 1);
+}
+
+absl::Status ParseFlags(int argc, char** argv) {
+  absl::FlagsUsageConfig usage;
+  usage.contains_help_flags = [](absl::string_view file) {
+    return absl::EndsWith(file, "main.cc");
+  };
+  usage.version_string = [] { return "quantd " QUANTD_VERSION "\n"; };
+  absl::SetFlagsUsageConfig(usage);
+  absl::SetProgramUsageMessage("quantizes, dequantizes and multiplies tensors over gRPC");
+  QUANTD_ASSIGN_OR_RETURN(std::vector<std::string> arguments, ExpandFlagFiles({argv, argv + argc}));
+  std::vector<char*> pointers;
+  pointers.reserve(arguments.size());
+  for (std::string& argument : arguments) pointers.push_back(argument.data());
+  const std::vector<char*> rest =
+      absl::ParseCommandLine(static_cast<int>(pointers.size()), pointers.data());
+  return rest.size() > 1 ? Invalid("unexpected argument '", rest[1], "'") : absl::OkStatus();
+}
+
+absl::Status Serve(int argc, char** argv) {
   // Blocked before any thread starts, so that only sigwait sees them.
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGINT);
   sigaddset(&signals, SIGTERM);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  // The log's reader may go, and its file may reach a limit.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  // Every kernel is loaded, and compiled if need be, before the server says that it is ready.
+  setenv("CUDA_MODULE_LOADING", "EAGER", 1);  // NOLINT(concurrency-mt-unsafe): no thread yet
 
+  QUANTD_RETURN_IF_ERROR(ParseFlags(argc, argv));
   const ServerOptions options = OptionsFromFlags();
   QUANTD_RETURN_IF_ERROR(
       ConfigureLog(absl::GetFlag(FLAGS_log_format), absl::GetFlag(FLAGS_log_level)));
   QUANTD_RETURN_IF_ERROR(Server::Check(options));
   RaiseDescriptorLimit();
-  QUANTD_ASSIGN_OR_RETURN(Backend backend,
-                          OpenBackend(absl::GetFlag(FLAGS_backend), options.engine.backend));
-  QUANTD_ASSIGN_OR_RETURN(const auto server, Server::Start(std::move(backend), options));
-  Announce(*server, options);
+  // Never undone: gRPC's shutdown can wait for ten seconds after a write to a frozen client.
+  grpc_init();
+  std::atomic<bool> serving = false;
+  std::jthread signalled([&] {
+    int signal = 0;
+    sigwait(&signals, &signal);
+    Log(Level::kInfo, "stopping");
+    // To load kernels can take minutes, and there is nothing to drain yet.
+    if (!serving) Exit(absl::OkStatus());
+  });
+  absl::StatusOr<Backend> backend =
+      OpenBackend(absl::GetFlag(FLAGS_backend), options.engine.backend);
+  if (!backend.ok()) Exit(backend.status());
+  serving = true;
+  const auto server = Server::Start(*std::move(backend), options);
+  if (!server.ok()) Exit(server.status());
+  Announce(**server, options);
 
-  int signal = 0;
-  sigwait(&signals, &signal);
-  Log(Level::kInfo, "stopping");
+  signalled.join();
+  std::thread([limit = options.shutdown_delay + options.drain_timeout + absl::Seconds(3)] {
+    absl::SleepFor(limit);
+    Exit(absl::DeadlineExceededError("work that was cancelled has not ended; leaving it"));
+  }).detach();
   return absl::OkStatus();
 }
 
@@ -175,18 +240,5 @@ absl::Status Serve() {
 
 int main(int argc, char** argv) {
   quantd::TuneProcess();
-  absl::FlagsUsageConfig usage;
-  usage.contains_help_flags = [](absl::string_view file) {
-    return absl::EndsWith(file, "main.cc");
-  };
-  usage.version_string = [] { return "quantd " QUANTD_VERSION "\n"; };
-  absl::SetFlagsUsageConfig(usage);
-  absl::SetProgramUsageMessage("quantizes, dequantizes and multiplies tensors over gRPC");
-  const std::vector<char*> rest = absl::ParseCommandLine(argc, argv);
-
-  const absl::Status status = rest.size() > 1
-                                  ? quantd::Invalid("unexpected argument '", rest[1], "'")
-                                  : quantd::server::Serve();
-  if (!status.ok()) quantd::server::Log(quantd::server::Level::kError, status.message());
-  return status.ok() ? 0 : 1;
+  quantd::server::Exit(quantd::server::Serve(argc, argv));
 }

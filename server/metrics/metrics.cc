@@ -49,7 +49,7 @@ class Metrics::Families {
         .Set(1);
   }
 
-  std::vector<prometheus::MetricFamily> Collect() const {
+  std::vector<prometheus::MetricFamily> Collect(const Surroundings& around) const {
     const std::scoped_lock lock(scrape_);
     const auto set = [](Gauge& gauge, int64_t value) { gauge.Set(static_cast<double>(value)); };
     const auto raise = [](Counter& counter, int64_t value) {
@@ -75,6 +75,15 @@ class Metrics::Families {
       set(device_used_.Add(labels), device.memory().used());
       set(weights_limit_.Add(labels), engine_.weights().budget(i).limit());
       set(weights_used_.Add(labels), engine_.weights().budget(i).used());
+    }
+    set(connections_, around.connections);
+    set(connection_limit_, around.connection_limit);
+    raise(turned_away_, around.connections_turned_away);
+    raise(displaced_, around.calls_displaced);
+    raise(log_dropped_, around.log_lines_dropped);
+    for (const auto& [files, ok] : around.reloads) set(reload_ok_.Add({{"files", files}}), ok ? 1 : 0);
+    if (around.certificate_expiry) {
+      set(expiry_.Add({}), absl::ToUnixSeconds(*around.certificate_expiry));
     }
     return registry_.Collect();
   }
@@ -106,7 +115,7 @@ class Metrics::Families {
   Counter& pool_waits_ =
       AddCounter("pool_waits_total", "Operations that had to wait for the pool.").Add({});
   Gauge& reorder_used_ =
-      AddGauge("reorder_used_bytes", "Input kept because it came ahead of other parts.").Add({});
+      AddGauge("reorder_used_bytes", "Payload that waits outside the pool.").Add({});
   Family<Gauge>& device_limit_ =
       AddGauge("device_memory_limit_bytes", "Device memory that operations may reserve.");
   Family<Gauge>& device_used_ =
@@ -123,14 +132,27 @@ class Metrics::Families {
       AddCounter("weights_lookups_total", "Matmuls that named a handle, by hit or miss.");
   Counter& weights_evictions_ =
       AddCounter("weights_evictions_total", "Idle weights that were freed to make room.").Add({});
+  Gauge& connections_ = AddGauge("connections", "Open gRPC connections.").Add({});
+  Gauge& connection_limit_ = AddGauge("connections_limit", "The most that may be open.").Add({});
+  Counter& turned_away_ =
+      AddCounter("connections_turned_away_total", "New or unused connections closed at the limit.")
+          .Add({});
+  Counter& displaced_ =
+      AddCounter("calls_displaced_total", "Idle or stalled streams closed to admit a call.").Add({});
+  Counter& log_dropped_ =
+      AddCounter("log_lines_dropped_total", "Lines lost because the log was not read.").Add({});
+  Family<Gauge>& reload_ok_ =
+      AddGauge("reload_ok", "1 if the TLS or token files were sound when they were last read.");
+  Family<Gauge>& expiry_ =
+      AddGauge("certificate_expiry_timestamp_seconds", "When the certificate in force expires.");
 };
 
 Metrics::Metrics(const Engine& engine) : families_(std::make_unique<Families>(engine)) {}
 
 Metrics::~Metrics() = default;
 
-std::string Metrics::Text() const {
-  return prometheus::TextSerializer().Serialize(families_->Collect());
+std::string Metrics::Text(const Surroundings& surroundings) const {
+  return prometheus::TextSerializer().Serialize(families_->Collect(surroundings));
 }
 
 void Metrics::Expect(const std::string& rpc) {

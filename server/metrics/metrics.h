@@ -2,7 +2,9 @@
 
 #include <absl/status/status.h>
 
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "server/engine/engine.h"
@@ -20,8 +22,20 @@ class Metrics {
   Metrics(const Metrics&) = delete;
   Metrics& operator=(const Metrics&) = delete;
 
+  // What the engine does not know.
+  struct Surroundings {
+    int64_t connections = 0;
+    int64_t connection_limit = 0;
+    int64_t connections_turned_away = 0;
+    int64_t calls_displaced = 0;
+    int64_t log_lines_dropped = 0;
+    // For each kind of file that is in use: whether it was sound when it was last read.
+    std::map<std::string, bool> reloads = {};
+    std::optional<absl::Time> certificate_expiry = {};
+  };
+
   // In Prometheus' text format.
-  std::string Text() const;
+  std::string Text(const Surroundings& surroundings) const;
 
   // Starts an RPC's series at 0. A rate cannot see the step from no series to one, so alerts need
   // these from the start.

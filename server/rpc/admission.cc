@@ -46,19 +46,38 @@ Level LevelFor(absl::StatusCode code) {
 
 }  // namespace
 
-Admission::Ticket Admission::Enter(const std::string& rpc, grpc::ServerContext& context) {
+Admission::Ticket Admission::Enter(const std::string& rpc, grpc::ServerContext& context,
+                                   std::shared_ptr<Waker> waker) {
   metrics_.CallStarted(rpc);
-  Ticket ticket{rpc, tokens_.Check(BearerToken(context)), RequestId(context),
+  Ticket ticket{rpc, RequestId(context),
                 std::string(Header(context, "traceparent").substr(0, kLongestId)), context.peer()};
   context.AddTrailingMetadata("x-request-id", ticket.request_id);
+  ticket.seat->waker = std::move(waker);
+  const absl::StatusOr<Tokens::Pass> pass = tokens_.Check(BearerToken(context));
+  ticket.verdict = pass.status();
+  if (pass.ok()) {
+    ticket.pass = *pass;
+    ticket.link = door_.Use(ticket.peer);
+  }
   const Lock lock(mutex_);
   ++present_;
-  if (ticket.verdict.ok() && admitted_ >= max_calls_) {
+  if (pass.ok() && std::ssize(seats_) >= max_calls_ && !Displace()) {
     ticket.verdict = absl::ResourceExhaustedError(
-        absl::StrCat("the server has ", admitted_, " calls open (--max_calls)"));
+        absl::StrCat("the server has ", seats_.size(), " calls open (--max_calls)"));
   }
-  if (ticket.verdict.ok()) ++admitted_;
+  if (ticket.verdict.ok()) seats_.insert(ticket.seat);
   return ticket;
+}
+
+bool Admission::Displace() {
+  const auto spare_from = [](const auto& seat) { return seat->spare_from.load(); };
+  const auto longest = std::ranges::min_element(seats_, {}, spare_from);
+  if (spare_from(*longest) > Clock::now()) return false;
+  (*longest)->displaced = true;
+  (*longest)->waker->Wake();
+  seats_.erase(longest);
+  ++displaced_;
+  return true;
 }
 
 void Admission::Leave(const Ticket& ticket, const absl::Status& status, absl::StatusCode seen,
@@ -74,13 +93,20 @@ void Admission::Leave(const Ticket& ticket, const absl::Status& status, absl::St
   Log(LevelFor(seen), "call ended", fields);
   const Lock lock(mutex_);
   metrics_.CallEnded(ticket.rpc, seen);
-  if (ticket.verdict.ok()) --admitted_;
+  seats_.erase(ticket.seat);
   if (--present_ == 0) empty_.notify_all();
 }
 
-void Admission::WaitUntilEmpty() {
+void Admission::WakeAll() {
+  const Lock lock(mutex_);
+  for (const auto& seat : seats_) {
+    if (seat->waker != nullptr) seat->waker->Wake();
+  }
+}
+
+void Admission::WaitUntilEmpty(Clock::time_point until) {
   Lock lock(mutex_);
-  while (present_ > 0) empty_.wait(lock);
+  while (present_ > 0 && Clock::now() < until) empty_.wait_until(lock, until);
 }
 
 }  // namespace quantd::server

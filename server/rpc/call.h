@@ -6,7 +6,10 @@
 
 #include "proto/convert.h"
 #include "server/metrics/metrics.h"
+#include "server/rpc/admission.h"
 #include "server/rpc/options.h"
+#include "server/rpc/patience.h"
+#include "server/rpc/session.h"
 #include "server/rpc/stream.h"
 
 namespace quantd::server {
@@ -23,7 +26,8 @@ class Call {
     const std::atomic<bool>& draining;
   };
 
-  Call(const Host& host, wire::Rpc rpc, Stream& stream) : host_(host), rpc_(rpc), stream_(stream) {}
+  Call(const Host& host, wire::Rpc rpc, Stream& stream, Admission::Ticket& ticket)
+      : host_(host), rpc_(rpc), stream_(stream), ticket_(ticket), patience_(ticket.link.get()) {}
 
   // Serves the operations in turn, and returns the status to end with.
   absl::Status Serve();
@@ -34,20 +38,21 @@ class Call {
 
  private:
   absl::Status Loop();
-  // Restarts the clock if the client has done enough, or if it is not the one that is being
-  // awaited.
-  void NoteProgress(bool awaited);
-  absl::Status CheckIdle() const;
-  absl::Status CheckStall() const;
-  absl::Duration StallTimeout() const;
-  absl::Duration Waited() const { return absl::FromChrono(Clock::now() - since_); }
+  absl::Status Receive(Session& session, grpc::ByteBuffer& message);
+  absl::StatusCode End(const absl::Status& status);
+  void Restart() { patience_.Restart(stream_.progress()); }
+  // These say when to look again, while the client is awaited between operations and within one.
+  absl::StatusOr<Clock::time_point> AwaitIdle(bool holds_memory);
+  absl::StatusOr<Clock::time_point> AwaitStalled(bool holds_memory);
+  // Whether others lack what this call has, and it has waited too long for that.
+  bool InTheWay(bool holds_memory) const;
+  absl::Duration short_timeout() const;
 
   const Host& host_;
   const wire::Rpc rpc_;
   Stream& stream_;
-  Clock::time_point since_ = Clock::now();
-  // Stream::progress at that time.
-  int64_t progress_ = 0;
+  Admission::Ticket& ticket_;
+  Patience patience_;
   int64_t operations_ = 0;
 };
 

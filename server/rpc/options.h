@@ -24,9 +24,11 @@ struct ServerOptions {
   std::string metrics_listen = "127.0.0.1:9464";
   std::string unix_socket;
   int64_t max_calls = 2048;
+  int64_t max_connections = 16384;
   int64_t buffer_bytes = int64_t{2} << 30;
   absl::Duration idle_timeout = absl::Minutes(5);
   absl::Duration stall_timeout = absl::Seconds(30);
+  absl::Duration device_timeout = absl::Minutes(2);
   absl::Duration max_connection_age = absl::InfiniteDuration();
   absl::Duration shutdown_delay = absl::ZeroDuration();
   absl::Duration drain_timeout = absl::Seconds(20);

@@ -6,13 +6,12 @@
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
-#include <sys/stat.h>
+#include <sys/resource.h>
 
 #include <future>
 #include <list>
 #include <thread>
 
-#include "common/files.h"
 #include "common/mutex.h"
 #include "common/status.h"
 #include "proto/chunk_codec.h"
@@ -20,9 +19,12 @@
 #include "server/backend/host_memory.h"
 #include "server/metrics/http.h"
 #include "server/rpc/call.h"
+#include "server/rpc/certificates.h"
+#include "server/rpc/entrance.h"
 #include "server/rpc/log.h"
 #include "server/rpc/service.h"
 #include "server/rpc/share_socket.h"
+#include "server/rpc/upkeep.h"
 
 namespace quantd::server {
 namespace {
@@ -42,8 +44,7 @@ void SetLimits(const ServerOptions& options, grpc::ServerBuilder& builder) {
   for (const auto& [name, value] : wire::kTransportArguments) {
     builder.AddChannelArgument(name, value);
   }
-  // Otherwise a second server would share the port in silence.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 20'000);
   // Allows the clients' pings.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 10'000);
   // Both close a connection to new calls only.
@@ -52,13 +53,16 @@ void SetLimits(const ServerOptions& options, grpc::ServerBuilder& builder) {
                              milliseconds(options.max_connection_age));
 }
 
-absl::Status OpenToGroup(const std::string& socket) {
-  return chmod(socket.c_str(), 0660) == 0 ? absl::OkStatus() : FileError("set the mode of", socket);
+// Half of these are for gRPC's connections, an eighth for shared memory and a sixteenth for HTTP.
+int64_t DescriptorLimit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return static_cast<int64_t>(std::clamp<rlim_t>(limit.rlim_cur, 32, INT_MAX));
 }
 
 class GrpcServer : public Server {
  public:
-  explicit GrpcServer(ServerOptions options) : options_(std::move(options)) {}
+  explicit GrpcServer(ServerOptions options) : options_(std::move(options)), entrance_(std::min(options_.max_connections, descriptors_ / 2)) {}
 
   ~GrpcServer() override {
     if (server_ == nullptr) return;
@@ -68,14 +72,19 @@ class GrpcServer : public Server {
       const Lock lock(mutex_);
       draining_ = true;
     }
+    entrance_.Close();
+    admission_->WakeAll();
     auto stopped = std::async(std::launch::async, [this] {
       server_->Shutdown(absl::ToChronoTime(absl::Now() + options_.drain_timeout));
     });
     // Health watches never end by themselves, and an idle client does not answer the GOAWAY.
-    admission_->WaitUntilEmpty();
+    admission_->WaitUntilEmpty(After(Clock::now(), options_.drain_timeout));
     if (stopped.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
       grpc_server_cancel_all_calls(server_->c_server());
     }
+    // gRPC would wait for its writes to a frozen client, and for handshakes that never come.
+    stopped.wait_for(std::chrono::seconds(1));
+    entrance_.door().HangUpAll();
     stopped.get();
     arrivals_->Shutdown();
     acceptor_.joinable() ? acceptor_.join() : Accept();
@@ -83,32 +92,41 @@ class GrpcServer : public Server {
   }
 
   absl::Status Start(Backend backend) {
-    QUANTD_ASSIGN_OR_RETURN(tokens_, Tokens::Load(options_.security));
+    const SecurityOptions& security = options_.security;
+    QUANTD_ASSIGN_OR_RETURN(tokens_, Tokens::Load(security.token_file));
+    QUANTD_ASSIGN_OR_RETURN(certificates_, Certificates::Load({security.tls_cert, security.tls_key,
+                                                               security.tls_client_ca}));
+    // Input that waits for device memory lies in gRPC's buffers.
+    EngineOptions engine = options_.engine;
+    engine.earnest_bytes = std::min(engine.reorder_bytes, options_.buffer_bytes) / 4;
     QUANTD_ASSIGN_OR_RETURN(engine_,
-                            Engine::Create(std::move(backend), options_.engine,
+                            Engine::Create(std::move(backend), engine,
                                            [this](const absl::Status& why) { OnLoss(why); }));
     metrics_ = std::make_unique<Metrics>(*engine_);
     for (const auto& rpc : wire::StreamingRpcs()) metrics_->Expect(std::string(rpc.name));
-    admission_ = std::make_unique<Admission>(*tokens_, *metrics_, options_.max_calls);
+    admission_ =
+        std::make_unique<Admission>(*tokens_, entrance_.door(), *metrics_, options_.max_calls);
     service_ = std::make_unique<Service>(*engine_, options_, *admission_);
+    StartUpkeep();
     if (!options_.metrics_listen.empty()) {
       QUANTD_ASSIGN_OR_RETURN(
-          http_, HttpEndpoint::Listen(options_.metrics_listen,
-                                      {.metrics = [this] { return metrics_->Text(); },
-                                       .live = [this] { return engine_->in_service(); },
-                                       .ready = [this] { return ready_.load(); }}));
+          http_, HttpEndpoint::Listen(options_.metrics_listen, std::min<int64_t>(descriptors_ / 16, 256),
+                                      {.metrics = [this] { return metrics_->Text(Surroundings()); },
+                                       .live = [this] { return Live(); },
+                                       .ready = [this] { return Ready(); }}));
     }
     QUANTD_RETURN_IF_ERROR(Listen());
-    QUANTD_RETURN_IF_ERROR(ListenLocally());
     server_->GetHealthCheckService()->SetServingStatus(v1::Quantizer::service_full_name(), true);
-    ready_ = true;
     for (const auto& rpc : wire::StreamingRpcs()) Await(listeners_.emplace_back(Listener{rpc}));
+    QUANTD_RETURN_IF_ERROR(entrance_.door().Start());
+    ready_ = true;
     acceptor_ = std::thread([this] { Accept(); });
     return absl::OkStatus();
   }
 
-  int port() const override { return port_; }
+  int port() const override { return entrance_.port(); }
   int metrics_port() const override { return http_ != nullptr ? http_->port() : 0; }
+  int64_t max_connections() const override { return entrance_.max_connections(); }
   const Engine& engine() const override { return *engine_; }
 
  private:
@@ -116,35 +134,68 @@ class GrpcServer : public Server {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
-    QUANTD_ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(options_.security));
-    if (!options_.listen.empty()) builder.AddListeningPort(options_.listen, credentials, &port_);
+    if (!options_.listen.empty()) {
+      QUANTD_ASSIGN_OR_RETURN(const auto credentials, certificates_ != nullptr
+                                                          ? certificates_->Credentials()
+                                                          : grpc::InsecureServerCredentials());
+      QUANTD_RETURN_IF_ERROR(entrance_.ListenTcp(options_.listen, credentials, builder));
+    }
     if (!options_.unix_socket.empty()) {
-      // gRPC would take the path from a server that is still using it.
-      QUANTD_RETURN_IF_ERROR(ListenLocal(options_.unix_socket).status());
-      builder.AddListeningPort("unix:" + options_.unix_socket, grpc::InsecureServerCredentials());
+      QUANTD_RETURN_IF_ERROR(entrance_.ListenLocally(options_.unix_socket, builder));
+    }
+    if (options_.engine.shared_memory_bytes > 0) {
+      QUANTD_ASSIGN_OR_RETURN(sharing_,
+                              ShareSocket::Listen(options_.unix_socket + kSharedMemorySuffix,
+                                                  engine_->regions(), *tokens_, descriptors_ / 8));
     }
     SetLimits(options_, builder);
     builder.RegisterService(service_.get());
     arrivals_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     if (server_ != nullptr) return absl::OkStatus();
-    return absl::UnavailableError(
-        absl::StrCat("cannot listen on '", options_.listen,
-                     "': the port is taken, or this is not a local HOST:PORT"));
+    return absl::UnavailableError(absl::StrCat("cannot listen on '", options_.listen, "'"));
   }
 
-  absl::Status ListenLocally() {
-    if (options_.unix_socket.empty()) return absl::OkStatus();
-    QUANTD_RETURN_IF_ERROR(OpenToGroup(options_.unix_socket));
-    if (options_.engine.shared_memory_bytes == 0) return absl::OkStatus();
-    const std::string path = options_.unix_socket + kSharedMemorySuffix;
-    QUANTD_ASSIGN_OR_RETURN(sharing_, ShareSocket::Listen(path, engine_->regions(), *tokens_));
-    return OpenToGroup(path);
+  void StartUpkeep() {
+    const absl::Duration interval = options_.security.reload_interval;
+    if (!options_.security.token_file.empty()) {
+      reloads_.emplace_back("tokens", interval, [this] { return tokens_->Reload(); });
+    }
+    if (certificates_ != nullptr) {
+      reloads_.emplace_back("tls", interval, [this] { return certificates_->Reload(); });
+    }
+    watchdog_.emplace("devices", options_.device_timeout / 8, [this] {
+      for (const auto& device : engine_->devices()) device->CheckForHang(options_.device_timeout);
+      return absl::OkStatus();
+    });
+  }
+
+  absl::Status Live() const {
+    if (engine_->in_service()) return absl::OkStatus();
+    return absl::UnavailableError("every device is out of service");
+  }
+
+  absl::Status Ready() {
+    if (!ready_) return absl::UnavailableError("starting or stopping");
+    if (!entrance_.door().admits()) {
+      return absl::UnavailableError("no room for another connection (--max_connections)");
+    }
+    return certificates_ != nullptr ? certificates_->CheckDates() : absl::OkStatus();
+  }
+
+  Metrics::Surroundings Surroundings() {
+    const Door::Stats door = entrance_.door().stats();
+    Metrics::Surroundings around{door.open, max_connections(), door.turned_away,
+                                 admission_->displaced(), DroppedLogLines()};
+    for (const Upkeep& reload : reloads_) around.reloads[reload.name()] = reload.succeeded();
+    if (certificates_ != nullptr) around.certificate_expiry = certificates_->expiry();
+    return around;
   }
 
   void OnLoss(const absl::Status& why) {
     Log(Level::kError, why.message());
     if (!engine_->in_service()) GoUnready();
+    admission_->WakeAll();
   }
 
   void GoUnready() {
@@ -171,7 +222,8 @@ class GrpcServer : public Server {
   }
 
   void Spawn(wire::Rpc rpc, Stream* stream) {
-    const Admission::Ticket ticket = admission_->Enter(std::string(rpc), *stream->context());
+    const Admission::Ticket ticket =
+        admission_->Enter(std::string(rpc), *stream->context(), stream->waker());
     try {
       std::thread(&GrpcServer::Serve, this, rpc, stream, ticket, ticket.verdict).detach();
     } catch (const std::system_error&) {
@@ -181,9 +233,9 @@ class GrpcServer : public Server {
   }
 
   // Deletes the stream.
-  void Serve(wire::Rpc rpc, Stream* stream, const Admission::Ticket& ticket, absl::Status status) {
+  void Serve(wire::Rpc rpc, Stream* stream, Admission::Ticket ticket, absl::Status status) {
     const Call::Host host{*engine_, *metrics_, options_, draining_};
-    Call call(host, rpc, *stream);
+    Call call(host, rpc, *stream, ticket);
     if (status.ok()) status = call.Serve();
     const absl::StatusCode seen = call.Finish(status);
     delete stream;
@@ -196,18 +248,22 @@ class GrpcServer : public Server {
   std::atomic<bool> ready_ = false;
   std::atomic<bool> draining_ = false;
 
+  const int64_t descriptors_ = DescriptorLimit();
+  Entrance entrance_;
   std::unique_ptr<Tokens> tokens_;
+  std::unique_ptr<Certificates> certificates_;
   std::unique_ptr<Engine> engine_;
   std::unique_ptr<Metrics> metrics_;
-  std::unique_ptr<HttpEndpoint> http_;
   std::unique_ptr<ShareSocket> sharing_;
   std::unique_ptr<Admission> admission_;
+  std::list<Upkeep> reloads_;
+  std::unique_ptr<HttpEndpoint> http_;
   std::unique_ptr<Service> service_;
   std::unique_ptr<grpc::ServerCompletionQueue> arrivals_;
   std::unique_ptr<grpc::Server> server_;
+  std::optional<Upkeep> watchdog_;
   std::list<Listener> listeners_;
   std::thread acceptor_;
-  int port_ = 0;
 };
 
 }  // namespace
@@ -221,12 +277,14 @@ absl::Status Server::Check(const ServerOptions& options) {
     return Invalid("--shared_memory_mib needs --unix_socket");
   }
   if (options.max_calls < 1) return Invalid("--max_calls must not be 0");
+  if (options.max_connections < 1) return Invalid("--max_connections must not be 0");
   if (options.buffer_bytes < int64_t{2} * wire::kMaxMessageBytes) {
     return Invalid("--buffer_mib is ", options.buffer_bytes >> 20, "; it must be at least ",
                    wire::kMaxMessageBytes >> 19);
   }
   for (const auto& [flag, time] : {std::pair{"idle_timeout", options.idle_timeout},
                                    {"stall_timeout", options.stall_timeout},
+                                   {"device_timeout", options.device_timeout},
                                    {"max_connection_age", options.max_connection_age},
                                    {"reload_interval", options.security.reload_interval}}) {
     if (time < absl::Milliseconds(1)) return Invalid("--", flag, " must be 1ms or more, or inf");

@@ -25,6 +25,8 @@ class Server {
   // 0 for one that is off.
   virtual int port() const = 0;
   virtual int metrics_port() const = 0;
+  // --max_connections, or what the limit on descriptors allows.
+  virtual int64_t max_connections() const = 0;
   virtual const Engine& engine() const = 0;
 };
 

@@ -43,7 +43,6 @@ absl::Status Session::Advance() {
   std::vector<Output> outputs;
   QUANTD_ASSIGN_OR_RETURN(const Execution::State state, execution_->Advance(outputs));
   needs_input_ = state == Execution::State::kNeedsInput;
-  if (state == Execution::State::kQueued) return absl::OkStatus();
   Report& report = execution_->report();
   if (!std::exchange(announced_, true)) outbox_.AddHeader(report);
   for (Output& output : outputs) outbox_.Add(std::move(output));

@@ -37,6 +37,9 @@ class Session {
   bool wants_input() const { return execution_ != nullptr ? needs_input_ : outbox_.empty(); }
   // Between operations.
   bool idle() const { return execution_ == nullptr && outbox_.empty(); }
+  bool holds_memory() const {
+    return kept_ != nullptr || (execution_ != nullptr && execution_->holds_memory());
+  }
   // Of the operation under way.
   Clock::time_point deadline() const { return idle() ? Clock::time_point::max() : deadline_; }
 

@@ -12,16 +12,16 @@
 namespace quantd::server {
 namespace {
 
-constexpr size_t kMostRegions = 512;
+constexpr int64_t kMostRegions = 512;
 // For a new connection to send its request.
 constexpr std::chrono::seconds kPatience(5);
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ShareSocket>> ShareSocket::Listen(const std::string& path,
-                                                                 Regions& regions, Tokens& tokens) {
-  std::unique_ptr<ShareSocket> socket(new ShareSocket(path, regions, tokens));
-  QUANTD_ASSIGN_OR_RETURN(socket->listener_, ListenLocal(path));
+                                                                 Regions& regions, Tokens& tokens, int64_t max_connections) {
+  std::unique_ptr<ShareSocket> socket(new ShareSocket(path, regions, tokens, max_connections));
+  QUANTD_ASSIGN_OR_RETURN(socket->listener_, ListenLocal(path, SOCK_SEQPACKET));
   socket->stop_ = Descriptor(eventfd(0, EFD_CLOEXEC));
   if (!socket->stop_.valid()) return FileError("serve", path);
   socket->thread_ = std::thread(&ShareSocket::Serve, socket.get());
@@ -61,7 +61,7 @@ void ShareSocket::Accept() {
   if (!socket.valid()) {
     // Out of descriptors, most likely, and poll would return at once.
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  } else if (owners_.size() < 2 * kMostRegions) {
+  } else if (std::ssize(owners_) < std::min(2 * kMostRegions, max_connections_)) {
     owners_.push_back({std::move(socket)});
   }
 }
@@ -81,9 +81,9 @@ bool ShareSocket::Answer(Owner& owner) {
 absl::StatusOr<std::string> ShareSocket::Register(const Packet& packet) {
   v1::ShareRequest request;
   if (!request.ParseFromString(packet.bytes)) return Invalid("the message is not a ShareRequest");
-  QUANTD_RETURN_IF_ERROR(tokens_.Check(request.token()));
+  QUANTD_RETURN_IF_ERROR(tokens_.Check(request.token()).status());
   if (!packet.descriptor.valid()) return Invalid("no descriptor came with the request");
-  if (owners_.size() > kMostRegions) {
+  if (std::ssize(owners_) > kMostRegions) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the server has ", kMostRegions, " regions, which is its limit"));
   }

@@ -9,7 +9,7 @@
 
 #include "common/local_socket.h"
 #include "server/engine/regions.h"
-#include "server/rpc/security.h"
+#include "server/rpc/tokens.h"
 
 namespace quantd::server {
 
@@ -18,7 +18,8 @@ namespace quantd::server {
 class ShareSocket {
  public:
   static absl::StatusOr<std::unique_ptr<ShareSocket>> Listen(const std::string& path,
-                                                             Regions& regions, Tokens& tokens);
+                                                             Regions& regions, Tokens& tokens,
+ int64_t max_connections);
   ~ShareSocket();
   ShareSocket(const ShareSocket&) = delete;
   ShareSocket& operator=(const ShareSocket&) = delete;
@@ -31,8 +32,8 @@ class ShareSocket {
     std::string region = {};
   };
 
-  ShareSocket(std::string path, Regions& regions, Tokens& tokens)
-      : path_(std::move(path)), regions_(regions), tokens_(tokens) {}
+  ShareSocket(std::string path, Regions& regions, Tokens& tokens, int64_t max_connections)
+      : path_(std::move(path)), regions_(regions), tokens_(tokens), max_connections_(max_connections) {}
 
   void Serve();
   void Accept();
@@ -43,6 +44,7 @@ class ShareSocket {
   const std::string path_;
   Regions& regions_;
   Tokens& tokens_;
+  const int64_t max_connections_;
   Descriptor listener_;
   Descriptor stop_;
   std::list<Owner> owners_;

@@ -89,12 +89,12 @@ void Stream::Wait(Clock::time_point until, bool eager) {
   }
 }
 
-absl::StatusCode Stream::Finish(const absl::Status& status) {
-  while (writing_) Wait();
+absl::StatusCode Stream::Finish(const absl::Status& status, const std::function<Clock::time_point()>& meanwhile) {
+  while (writing_) Wait(meanwhile());
   writing_ = true;
   if (IsPermanent(status)) context_.AddTrailingMetadata(wire::kPushbackHeader, "-1");
   raw_.Finish(wire::ToGrpc(status), Tag(Event::kFinished));
-  while (writing_ || reading_ || !ended_) Wait();
+  while (writing_ || reading_ || !ended_) Wait(meanwhile());
   if (!context_.IsCancelled()) return status.code();
   // The client's timer and this one are rounded apart, and the client's often fires first.
   const auto soon = std::chrono::system_clock::now() + std::chrono::milliseconds(10);

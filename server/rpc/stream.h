@@ -8,6 +8,7 @@
 #include <grpcpp/support/byte_buffer.h>
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -56,8 +57,10 @@ class Stream {
   // It is `eager` where that is likely to be within microseconds.
   void Wait(Clock::time_point until = Clock::time_point::max(), bool eager = false);
 
-  // Sends the status and waits for the call's end. Returns the code that the client saw.
-  absl::StatusCode Finish(const absl::Status& status);
+  // Sends the status and waits for the call's end. Returns the code that the client saw. `meanwhile`
+  // is called before each wait, and says until when.
+  absl::StatusCode Finish(const absl::Status& status,
+                          const std::function<Clock::time_point()>& meanwhile);
 
  private:
   enum class Event : uint8_t { kRead = 1, kWritten, kWoken, kFinished, kEnded };
