@@ -1,48 +1,43 @@
 #pragma once
 
 #include <absl/status/statusor.h>
-#include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>
-#include <grpcpp/security/credentials.h>
 
 #include <memory>
 #include <vector>
 
-#include "client/target.h"
+#include "client/dialer.h"
 #include "common/mutex.h"
-#include "quantd/client.h"
 
 namespace quantd::client {
 
-absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsFor(
-    const ClientOptions& options);
-
-// Channels that each have connections of their own, since one carries only about 2 GB/s.
-// Thread-safe.
+// Several channels, since one connection carries only about 2 GB/s. Thread-safe.
 class Channels {
  public:
-  // A channel, which counts as busy for as long as this lives. It must die before the set.
-  using Lease = std::shared_ptr<std::shared_ptr<grpc::Channel>>;
+  struct Lent {
+    std::shared_ptr<grpc::Channel> channel;
+    int64_t generation;
+  };
+  // The channel counts as busy for as long as this lives. It must die before the set.
+  using Lease = std::shared_ptr<const Lent>;
 
-  Channels(const Target& target, const ClientOptions& options,
-           std::shared_ptr<grpc::ChannelCredentials> credentials);
+  Channels(const Dialer& dialer, int count) : dialer_(dialer), slots_(count) {}
 
   // The first of the least busy, so that a light user opens only one.
   Lease Take();
+  void Close();
 
  private:
   struct Slot {
     // To the servers that say that they are healthy, and to all of them.
-    std::shared_ptr<grpc::Channel> healthy;
-    std::shared_ptr<grpc::Channel> any;
+    std::shared_ptr<grpc::Channel> healthy = nullptr;
+    std::shared_ptr<grpc::Channel> any = nullptr;
+    int64_t generation = -1;
+    absl::Time opened = {};
     int busy = 0;
   };
 
-  std::shared_ptr<grpc::Channel> Open(bool check_health) const;
-
-  const std::string uri_;
-  const std::string server_name_;
-  const std::shared_ptr<grpc::ChannelCredentials> credentials_;
+  const Dialer& dialer_;
   Mutex mutex_;
   std::vector<Slot> slots_ ABSL_GUARDED_BY(mutex_);
 };

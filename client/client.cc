@@ -32,11 +32,15 @@ absl::StatusOr<Signature> Describe(const Operation& operation) {
 QuantizedTensor::operator QuantizedView() const { return {info, {parts.begin(), parts.end()}}; }
 
 absl::StatusOr<Client> Client::Create(const ClientOptions& options) {
+  const client::InCall in_call;
+  QUANTD_RETURN_IF_ERROR(in_call.status());
   QUANTD_ASSIGN_OR_RETURN(auto connection, client::Connection::Create(options));
   return Client(std::move(connection));
 }
 
 absl::StatusOr<ServerInfo> Client::GetInfo(const CallOptions& call) const {
+  const client::InCall in_call;
+  QUANTD_RETURN_IF_ERROR(in_call.status());
   v1::GetInfoResponse reply;
   QUANTD_RETURN_IF_ERROR(connection_->Unary(call, [&](const auto& channel, auto& context) {
     return v1::Quantizer::NewStub(channel)->GetInfo(&context, {}, &reply);
@@ -90,6 +94,8 @@ absl::StatusOr<Tensor> Client::Matmul(const QuantizedView& weights, const Tensor
 
 absl::StatusOr<Summary> Client::Run(const Operation& operation, Source& source, Sink& sink,
                                     const CallOptions& call) const {
+  const client::InCall in_call;
+  QUANTD_RETURN_IF_ERROR(in_call.status());
   QUANTD_ASSIGN_OR_RETURN(const Signature signature, Describe(operation));
   client::Payload payload(signature, source, sink, call);
   QUANTD_RETURN_IF_ERROR(payload.Open());
@@ -97,6 +103,8 @@ absl::StatusOr<Summary> Client::Run(const Operation& operation, Source& source, 
 }
 
 absl::StatusOr<SharedBuffer> Client::AllocateShared(int64_t bytes, const CallOptions& call) const {
+  const client::InCall in_call;
+  QUANTD_RETURN_IF_ERROR(in_call.status());
   QUANTD_ASSIGN_OR_RETURN(auto region, connection_->Share(bytes, call));
   return SharedBuffer(std::move(region));
 }

@@ -20,10 +20,11 @@ namespace {
 constexpr absl::Duration kStreamLife = absl::Seconds(10);
 
 bool Retryable(const absl::Status& status) {
-  // gRPC reports some broken connections as CANCELLED or UNKNOWN.
+  // gRPC reports some broken connections as CANCELLED or UNKNOWN. DEADLINE_EXCEEDED before the
+  // call's own deadline is a server's word that this process has stalled, as a suspended one does.
   return !IsPermanent(status) &&
          (absl::IsUnavailable(status) || absl::IsResourceExhausted(status) ||
-          absl::IsCancelled(status) || absl::IsUnknown(status));
+          absl::IsCancelled(status) || absl::IsUnknown(status) || absl::IsDeadlineExceeded(status));
 }
 
 // Waits on a completion queue, since gRPC reconnects only while some thread does.
@@ -63,29 +64,49 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Create(ClientOptions opt
   if (!options.token.empty() && !options.token_file.empty()) {
     return Invalid("a token and a token file are both given");
   }
-  QUANTD_ASSIGN_OR_RETURN(const Target target, TargetFor(options.address));
-  QUANTD_ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(options));
-  std::shared_ptr<Connection> connection(new Connection(std::move(options), target, credentials));
+  QUANTD_ASSIGN_OR_RETURN(Target target, TargetFor(options.address));
+  QUANTD_ASSIGN_OR_RETURN(auto dialer, Dialer::Create(std::move(target), options.tls));
+  const auto destroy = [](Connection* unused) {
+    const InCall in_call;
+    Forget(*unused);
+    // Otherwise its threads are in another process.
+    if (in_call.status().ok()) delete unused;
+  };
+  std::shared_ptr<Connection> connection(new Connection(std::move(options), std::move(dialer)),
+                                         destroy);
+  CloseBeforeForks(*connection);
   QUANTD_RETURN_IF_ERROR(connection->HeadersFor({}).status());
   return connection;
 }
 
-Connection::Connection(ClientOptions options, const Target& target,
-                       const std::shared_ptr<grpc::ChannelCredentials>& credentials)
+Connection::Connection(ClientOptions options, std::unique_ptr<Dialer> dialer)
     : options_(std::move(options)),
-      target_(target),
-      bulk_(target, options_, credentials),
-      express_(target, options_, credentials),
-      staging_(target.socket_path.empty() ? 0 : options_.staging_bytes),
+      dialer_(std::move(dialer)),
+      watch_(*dialer_),
+      bulk_(*dialer_, options_.connections),
+      express_(*dialer_, options_.connections),
+      staging_(socket_path().empty() ? 0 : options_.staging_bytes),
       token_(options_.token) {}
+
+void Connection::Disconnect() {
+  watch_.Stop();
+  {
+    const Lock lock(mutex_);
+    idle_.clear();
+  }
+  bulk_.Close();
+  express_.Close();
+  connected_ = false;
+}
 
 absl::StatusOr<std::string> Connection::Token() {
   const Lock lock(mutex_);
   if (!options_.token_file.empty() && absl::Now() - token_read_ >= absl::Seconds(1)) {
-    const auto tokens = ReadTokens(options_.token_file);
+    const absl::StatusOr<TokenFile> file = ReadTokens(options_.token_file);
+    const absl::Status read = file.ok() ? file->fault : file.status();
     // A file that is being replaced must not fail a call.
-    if (!tokens.ok() && token_.empty()) return tokens.status();
-    if (tokens.ok()) token_ = tokens->front();
+    if (!read.ok() && token_.empty()) return read;
+    if (file.ok() && !file->tokens.empty()) token_ = file->tokens.front();
     token_read_ = absl::Now();
   }
   return token_;
@@ -102,10 +123,12 @@ absl::StatusOr<Headers> Connection::HeadersFor(const CallOptions& call) {
 absl::Status Connection::Retry(const CallOptions& call,
                                const std::function<absl::Status()>& attempt) {
   if (call.stop.stop_requested()) return absl::CancelledError("the call was cancelled");
+  connected_ = true;
   absl::Time give_up = call.deadline;
   absl::Status status;
   for (absl::Duration pause = absl::Milliseconds(10);;
        pause = std::min(2 * pause, absl::Seconds(1))) {
+    watch_.Begin();
     status = attempt();
     if (status.ok() || !Retryable(status) || call.stop.stop_requested()) break;
     give_up = std::min(give_up, absl::Now() + options_.retry_timeout);
@@ -131,7 +154,8 @@ absl::Status Connection::Unary(const CallOptions& call, const UnaryCall& invoke)
     grpc::ClientContext context;
     Prepare(context, headers, call.deadline);
     const std::stop_callback on_stop(call.stop, [&] { context.TryCancel(); });
-    return FromGrpc(invoke(*channel, context), context);
+    const Watch::Attempt attempt(watch_, channel->generation, [&] { context.TryCancel(); });
+    return attempt.Explain(FromGrpc(invoke(channel->channel, context), context));
   });
 }
 
@@ -143,7 +167,7 @@ absl::StatusOr<Outcome> Connection::Run(Segment& segment, Payload& payload,
     ++attempts;
     QUANTD_RETURN_IF_ERROR(FindShared(segment, payload, call));
     QUANTD_ASSIGN_OR_RETURN(const Headers headers, HeadersFor(call));
-    Exchange exchange(bulk_.Take(), wire::RpcFor(segment.request), headers, call.deadline);
+    Exchange exchange(watch_, bulk_.Take(), wire::RpcFor(segment.request), headers, call.deadline);
     QUANTD_ASSIGN_OR_RETURN(outcome, exchange.Run(segment, payload, call, true));
     return absl::OkStatus();
   };
@@ -159,23 +183,31 @@ absl::StatusOr<Outcome> Connection::RunStaged(Segment& segment, Payload& payload
     QUANTD_RETURN_IF_ERROR(Offer(region, call));
     return region;
   };
-  return staging_.Run(segment, payload, share,
+  return staging_.Run(segment, payload, call, share,
                       [&](Segment& sent, Payload& its) { return Run(sent, its, call); });
 }
 
 std::unique_ptr<Exchange> Connection::TakeIdle() {
   // Declared first, so that they are closed outside the lock.
-  std::unique_ptr<Exchange> oldest;
-  std::unique_ptr<Exchange> newest;
+  std::vector<std::unique_ptr<Exchange>> spent;
   const Lock lock(mutex_);
-  if (idle_.size() > 1 && idle_.front()->age() >= kStreamLife) {
-    oldest = std::move(idle_.front());
+  if (!idle_.empty() && idle_.front()->age() >= kStreamLife) {
+    spent.push_back(std::move(idle_.front()));
     idle_.pop_front();
   }
+  for (; !idle_.empty() && idle_.back()->generation() != dialer_->generation(); idle_.pop_back()) {
+    spent.push_back(std::move(idle_.back()));
+  }
+  for (const auto& stream : spent) {
+    // Its server may be frozen, so it gets no farewell.
+    if (stream->generation() != dialer_->generation()) stream->Cancel();
+  }
   if (idle_.empty()) return nullptr;
-  newest = std::move(idle_.back());
+  std::unique_ptr<Exchange> newest = std::move(idle_.back());
   idle_.pop_back();
-  return newest->age() < kStreamLife ? std::move(newest) : nullptr;
+  if (newest->age() < kStreamLife) return newest;
+  spent.push_back(std::move(newest));
+  return nullptr;
 }
 
 absl::Status Connection::WithMatmulStream(const CallOptions& call, bool bulk,
@@ -189,21 +221,22 @@ absl::Status Connection::WithMatmulStream(const CallOptions& call, bool bulk,
     }
     return status;
   };
-  bool first = true;
   return Retry(call, [&]() -> absl::Status {
-    if (auto idle = kept && std::exchange(first, false) ? TakeIdle() : nullptr) {
+    if (auto idle = kept ? TakeIdle() : nullptr) {
       // The server may have closed it since, which is no failure of this call.
       absl::Status status = run(std::move(idle));
-      if (!Retryable(status) || call.stop.stop_requested()) return status;
+      if (!Retryable(status) || absl::IsDeadlineExceeded(status) || call.stop.stop_requested()) {
+        return status;
+      }
     }
     QUANTD_ASSIGN_OR_RETURN(const Headers headers, HeadersFor(call));
-    return run(std::make_unique<Exchange>((bulk ? bulk_ : express_).Take(), MatmulOp::kRpc, headers,
+    return run(std::make_unique<Exchange>(watch_, (bulk ? bulk_ : express_).Take(), MatmulOp::kRpc, headers,
                                           absl::InfiniteFuture()));
   });
 }
 
 absl::StatusOr<std::shared_ptr<Region>> Connection::Share(int64_t bytes, const CallOptions& call) {
-  if (target_.socket_path.empty()) {
+  if (socket_path().empty()) {
     return absl::FailedPreconditionError(
         absl::StrCat("shared memory needs a unix: address, not '", options_.address, "'"));
   }
@@ -214,7 +247,7 @@ absl::StatusOr<std::shared_ptr<Region>> Connection::Share(int64_t bytes, const C
 
 absl::Status Connection::Offer(const std::shared_ptr<Region>& region, const CallOptions& call) {
   QUANTD_ASSIGN_OR_RETURN(const std::string token, Token());
-  QUANTD_RETURN_IF_ERROR(region->Handle(target_.socket_path, token, call.deadline).status());
+  QUANTD_RETURN_IF_ERROR(region->Handle(socket_path(), token, call).status());
   const Lock lock(mutex_);
   std::erase_if(regions_, [](const auto& known) { return known.expired(); });
   regions_.push_back(region);
@@ -222,7 +255,7 @@ absl::Status Connection::Offer(const std::shared_ptr<Region>& region, const Call
 }
 
 absl::Status Connection::FindShared(Segment& segment, Payload& payload, const CallOptions& call) {
-  if (target_.socket_path.empty()) return absl::OkStatus();
+  if (socket_path().empty()) return absl::OkStatus();
   std::vector<std::shared_ptr<Region>> regions;
   {
     const Lock lock(mutex_);
@@ -239,7 +272,7 @@ absl::Status Connection::FindShared(Segment& segment, Payload& payload, const Ca
       if (offset >= size || static_cast<size_t>(stretch.bytes) > size - offset) continue;
       QUANTD_ASSIGN_OR_RETURN(const std::string token, Token());
       QUANTD_ASSIGN_OR_RETURN(std::string handle,
-                              region->Handle(target_.socket_path, token, call.deadline));
+                              region->Handle(socket_path(), token, call));
       segment.request.shared.push_back({stretch.part->name, std::move(handle), offset});
     }
     return absl::OkStatus();

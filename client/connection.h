@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "client/exchange.h"
+#include "client/fork.h"
 #include "client/region.h"
 #include "client/staging.h"
 #include "common/mutex.h"
@@ -14,9 +15,13 @@ namespace quantd::client {
 
 // All that the copies of a Client share: channels, credentials, open streams and regions.
 // Thread-safe.
-class Connection {
+class Connection final : public Forkable {
  public:
   static absl::StatusOr<std::shared_ptr<Connection>> Create(ClientOptions options);
+
+  bool connected() const override { return connected_; }
+  void Disconnect() override;
+  void LeaveToParent() override { staging_.Forget(); }
 
   int connections() const { return options_.connections; }
 
@@ -43,9 +48,9 @@ class Connection {
   absl::Status FindShared(Segment& segment, Payload& payload, const CallOptions& call);
 
  private:
-  Connection(ClientOptions options, const Target& target,
-             const std::shared_ptr<grpc::ChannelCredentials>& credentials);
+  Connection(ClientOptions options, std::unique_ptr<Dialer> dialer);
 
+  const std::string& socket_path() const { return dialer_->target().socket_path; }
   absl::StatusOr<std::string> Token();
   // One attempt to give the server a region.
   absl::Status Offer(const std::shared_ptr<Region>& region, const CallOptions& call);
@@ -54,11 +59,13 @@ class Connection {
   std::unique_ptr<Exchange> TakeIdle();
 
   const ClientOptions options_;
-  const Target target_;
+  const std::unique_ptr<Dialer> dialer_;
+  Watch watch_;
   // Apart, so that a small matmul never queues behind megabytes in a socket.
   Channels bulk_;
   Channels express_;
   Staging staging_;
+  std::atomic<bool> connected_ = false;
 
   Mutex mutex_;
   std::string token_ ABSL_GUARDED_BY(mutex_);

@@ -3,6 +3,8 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/time/clock.h>
 
+#include <thread>
+
 #include "common/status.h"
 #include "proto/eager.h"
 #include "proto/transport.h"
@@ -12,6 +14,8 @@ namespace {
 
 // For the server to end a stream that we have closed, so that it counts as a success.
 constexpr absl::Duration kFarewell = absl::Milliseconds(100);
+// For gRPC to end an operation that has been cancelled or has passed its deadline.
+constexpr absl::Duration kGrace = absl::Milliseconds(100);
 
 }  // namespace
 
@@ -20,27 +24,44 @@ void Prepare(grpc::ClientContext& context, const Headers& headers, absl::Time de
   if (deadline != absl::InfiniteFuture()) context.set_deadline(absl::ToChronoTime(deadline));
 }
 
-Exchange::Exchange(Channels::Lease channel, wire::Rpc rpc, const Headers& headers,
+Exchange::Stream::~Stream() {
+  for (bool ok = false; busy();) Next(ok, absl::InfiniteDuration());
+}
+
+const bool* Exchange::Stream::Next(bool& ok, absl::Duration time, bool eager) {
+  void* tag = nullptr;
+  if (!(eager && wire::PollBriefly(queue, &tag, &ok)) &&
+      queue.AsyncNext(&tag, &ok, wire::TimeIn(time)) != grpc::CompletionQueue::GOT_EVENT) {
+    return nullptr;
+  }
+  *static_cast<bool*>(tag) = false;
+  return static_cast<bool*>(tag);
+}
+
+Exchange::Exchange(Watch& watch, Channels::Lease channel, wire::Rpc rpc, const Headers& headers,
                    absl::Time deadline)
-    : channel_(std::move(channel)), rpc_(rpc), opened_(absl::Now()) {
-  Prepare(*context_, headers, deadline);
+    : watch_(watch), channel_(std::move(channel)), rpc_(rpc), opened_(absl::Now()) {
+  Prepare(stream_->context, headers, deadline);
   // The headers go with the first message, and StartCall has no event of its own.
-  context_->set_initial_metadata_corked(true);
-  stream_ = grpc::GenericStub(*channel_).PrepareCall(
-      context_.get(), absl::StrCat("/quantd.v1.Quantizer/", rpc), &queue_);
-  stream_->StartCall(nullptr);
+  stream_->context.set_initial_metadata_corked(true);
+  stream_->call = grpc::GenericStub(channel_->channel)
+                      .PrepareCall(&stream_->context, absl::StrCat("/quantd.v1.Quantizer/", rpc),
+                                   &stream_->queue);
+  stream_->call->StartCall(nullptr);
 }
 
 Exchange::~Exchange() {
-  if (!finished_) {
-    writing_ = true;
-    stream_->WritesDone(&writing_);
-    Finish(absl::Now() + kFarewell).IgnoreError();
+  if (open()) {
+    stream_->writing = true;
+    stream_->call->WritesDone(&stream_->writing);
   }
-  queue_.Shutdown();
-  void* tag = nullptr;
-  bool ok = false;
-  while (queue_.Next(&tag, &ok)) {
+  Finish(absl::Now() + kFarewell).IgnoreError();
+  for (bool ok = false; stream_->busy() && stream_->Next(ok, kGrace) != nullptr;) {
+  }
+  if (!stream_->busy()) return;
+  try {
+    std::thread([stuck = std::move(stream_)] {}).detach();
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): this thread has waited instead
   }
 }
 
@@ -54,42 +75,48 @@ absl::StatusOr<Outcome> Exchange::Run(Segment& segment, Payload& payload, const 
   Receiver receiver(segment, payload);
   bool keep = false;
   const absl::Cleanup close = [&] {
-    if (keep && !finished_ && sender.Repaid(absl::Seconds(1))) return;
-    Finish(absl::InfinitePast()).IgnoreError();
-    stream_ = nullptr;
-    context_.reset();
+    if (!keep) Finish(absl::InfinitePast()).IgnoreError();
   };
   const std::stop_callback on_stop(call.stop, [this] { Cancel(); });
-  QUANTD_ASSIGN_OR_RETURN(const bool ended, Pump(sender, receiver, payload, call.deadline, last));
+  Watch::Attempt attempt(watch_, generation(), [this] { Cancel(); });
+  QUANTD_ASSIGN_OR_RETURN(const bool ended,
+                          Pump(sender, receiver, payload, attempt, call.deadline, last));
   const absl::Status status = ended ? Finish(call.deadline) : absl::OkStatus();
-  if (!receiver.finished()) QUANTD_RETURN_IF_ERROR(status);
+  if (!receiver.finished()) QUANTD_RETURN_IF_ERROR(attempt.Explain(status));
   absl::StatusOr<Outcome> outcome = receiver.Finish();
   keep = outcome.ok();
   return outcome;
 }
 
 absl::StatusOr<bool> Exchange::Pump(Sender& sender, Receiver& receiver, Payload& payload,
-                                    absl::Time deadline, bool last) {
+                                    Watch::Attempt& attempt, absl::Time deadline, bool last) {
+  // A stream's own deadline comes first, so that the server learns why it ended.
+  if (last) deadline += kGrace;
   QUANTD_RETURN_IF_ERROR(Write(sender, last));
   Read();
   bool ended = false;
-  while (writing_ || reading_) {
+  while (stream_->busy()) {
     bool ok = false;
-    // A stream's own deadline comes first, so that the server learns why it ended.
     const bool* side =
-        Next(ok, last ? absl::InfiniteFuture() : deadline, !last && sender.finished());
-    if (side == nullptr) return absl::DeadlineExceededError("Deadline Exceeded");
+        stream_->Next(ok, std::min(deadline - absl::Now(), kGrace), !last && sender.finished());
+    if (side == nullptr && cancelled_) return true;
+    if (side == nullptr && absl::Now() >= deadline) {
+      return absl::DeadlineExceededError("Deadline Exceeded");
+    }
+    if (side == nullptr) continue;
+    if (!ok && side == &stream_->reading) return true;
     ended |= !ok;
     if (!ok) continue;
-    if (side == &reading_) {
+    if (side == &stream_->reading) {
       grpc::ByteBuffer message;
-      message.Swap(&incoming_);
+      message.Swap(&stream_->incoming);
       QUANTD_RETURN_IF_ERROR(receiver.Accept(message));
       if (last || !receiver.finished()) Read();
     } else if (!ended && !sender.finished() && !receiver.finished()) {
       QUANTD_RETURN_IF_ERROR(Write(sender, last));
     }
     payload.Report();
+    attempt.Hear();
   }
   return ended;
 }
@@ -98,43 +125,33 @@ absl::Status Exchange::Write(Sender& sender, bool last) {
   QUANTD_ASSIGN_OR_RETURN(const grpc::ByteBuffer message, sender.NextMessage());
   grpc::WriteOptions options;
   if (last && sender.finished()) options.set_last_message();
-  writing_ = true;
-  stream_->Write(message, options, &writing_);
+  stream_->writing = true;
+  stream_->call->Write(message, options, &stream_->writing);
   return absl::OkStatus();
 }
 
 void Exchange::Read() {
-  reading_ = true;
-  stream_->Read(&incoming_, &reading_);
-}
-
-const bool* Exchange::Next(bool& ok, absl::Time deadline, bool eager) {
-  void* tag = nullptr;
-  const gpr_timespec limit = wire::TimeIn(deadline - absl::Now());
-  if (!(eager && wire::PollBriefly(queue_, &tag, &ok)) &&
-      queue_.AsyncNext(&tag, &ok, limit) != grpc::CompletionQueue::GOT_EVENT) {
-    return nullptr;
-  }
-  *static_cast<bool*>(tag) = false;
-  return static_cast<bool*>(tag);
+  stream_->reading = true;
+  stream_->call->Read(&stream_->incoming, &stream_->reading);
 }
 
 void Exchange::Cancel() {
   cancelled_ = true;
-  context_->TryCancel();
+  stream_->context.TryCancel();
 }
 
 absl::Status Exchange::Finish(absl::Time deadline) {
   if (std::exchange(finished_, true)) return absl::OkStatus();
   if (deadline == absl::InfinitePast()) Cancel();
-  grpc::Status status;
-  bool finishing = true;
-  bool ok = false;
-  stream_->Finish(&status, &finishing);
-  while (finishing || writing_ || reading_) {
-    if (Next(ok, cancelled_ ? absl::InfiniteFuture() : deadline) == nullptr) Cancel();
+  stream_->finishing = true;
+  stream_->call->Finish(&stream_->status, &stream_->finishing);
+  for (bool ok = false; stream_->finishing;) {
+    const bool was_cancelled = cancelled_;
+    if (stream_->Next(ok, kGrace) != nullptr) continue;
+    if (was_cancelled) return absl::CancelledError("the call was cancelled");
+    if (absl::Now() >= deadline) Cancel();
   }
-  return FromGrpc(status, *context_);
+  return FromGrpc(stream_->status, stream_->context);
 }
 
 }  // namespace quantd::client

@@ -8,6 +8,7 @@
 
 #include "client/channel.h"
 #include "client/transfer.h"
+#include "client/watch.h"
 
 namespace quantd::client {
 
@@ -19,7 +20,8 @@ void Prepare(grpc::ClientContext& context, const Headers& headers, absl::Time de
 class Exchange {
  public:
   // `deadline` is for the whole stream.
-  Exchange(Channels::Lease channel, wire::Rpc rpc, const Headers& headers, absl::Time deadline);
+  Exchange(Watch& watch, Channels::Lease channel, wire::Rpc rpc, const Headers& headers,
+           absl::Time deadline);
   ~Exchange();
   Exchange(const Exchange&) = delete;
   Exchange& operator=(const Exchange&) = delete;
@@ -27,32 +29,46 @@ class Exchange {
   // Ends the stream after the `last` operation, and after any failure or exception.
   absl::StatusOr<Outcome> Run(Segment& segment, Payload& payload, const CallOptions& call,
                               bool last);
+  // From any thread.
+  void Cancel();
 
   bool open() const { return !finished_ && !cancelled_; }
   absl::Duration age() const;
+  int64_t generation() const { return channel_->generation; }
 
  private:
+  // All that gRPC uses until each operation has ended. A write that lies in the socket of a frozen
+  // server does not end when it is cancelled, so this may have to outlive the exchange.
+  struct Stream {
+    // Waits for the operations.
+    ~Stream();
+    bool busy() const { return reading || writing || finishing; }
+    // An operation's tag is the flag that says that it is outstanding. Null if none ends in time.
+    const bool* Next(bool& ok, absl::Duration time, bool eager = false);
+
+    grpc::CompletionQueue queue;
+    grpc::ClientContext context;
+    std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call;
+    grpc::ByteBuffer incoming;
+    grpc::Status status;
+    bool reading = false;
+    bool writing = false;
+    bool finishing = false;
+  };
+
   // Returns whether the server has ended the stream.
   absl::StatusOr<bool> Pump(Sender& sender, Receiver& receiver, Payload& payload,
-                            absl::Time deadline, bool last);
+                            Watch::Attempt& attempt, absl::Time deadline, bool last);
   absl::Status Write(Sender& sender, bool last);
   void Read();
-  // An operation's tag is the flag that says that it is outstanding. Null past the deadline.
-  const bool* Next(bool& ok, absl::Time deadline, bool eager = false);
-  void Cancel();
   // Cancels the stream if it has not ended by the deadline.
   absl::Status Finish(absl::Time deadline);
 
+  Watch& watch_;
   const Channels::Lease channel_;
   const wire::Rpc rpc_;
   const absl::Time opened_;
-  grpc::CompletionQueue queue_;
-  // These two go once the stream has ended: until then gRPC keeps the slices that it never sent.
-  std::unique_ptr<grpc::ClientContext> context_ = std::make_unique<grpc::ClientContext>();
-  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
-  grpc::ByteBuffer incoming_;
-  bool reading_ = false;
-  bool writing_ = false;
+  std::unique_ptr<Stream> stream_ = std::make_unique<Stream>();
   bool finished_ = false;
   std::atomic<bool> cancelled_ = false;
 };

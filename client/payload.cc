@@ -1,9 +1,17 @@
 #include "client/payload.h"
 
+#include <absl/time/clock.h>
+
 #include "common/cords.h"
 #include "common/status.h"
 
 namespace quantd::client {
+
+absl::Status CheckWanted(const CallOptions& call) {
+  if (call.stop.stop_requested()) return absl::CancelledError("the call was cancelled");
+  if (absl::Now() >= call.deadline) return absl::DeadlineExceededError("Deadline Exceeded");
+  return absl::OkStatus();
+}
 
 template <class F>
 absl::Status Payload::Guarded(const F& call) {

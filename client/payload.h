@@ -26,6 +26,9 @@ struct Segment {
   std::vector<Stretch> outputs = {};
 };
 
+// Why the call must end now, if it must.
+absl::Status CheckWanted(const CallOptions& call);
+
 // The caller's source, sink and progress callback, used by one thread at a time. Their errors are
 // marked as permanent, and after one they are not called again. Thread-safe.
 class Payload {

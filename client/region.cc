@@ -8,16 +8,20 @@
 
 #include <system_error>
 
+#include "client/payload.h"
 #include "common/status.h"
 #include "quantd/v1/quantizer.pb.h"
 
 namespace quantd::client {
 namespace {
 
-// The server sends nothing after its reply, so any event is the end.
-bool StillOpen(const Descriptor& socket) {
+constexpr absl::Duration kTick = absl::Milliseconds(20);
+// To pin gigabytes takes seconds.
+constexpr absl::Duration kPatience = absl::Minutes(2);
+
+bool Readable(const Descriptor& socket, absl::Duration within) {
   pollfd watched{socket.get(), POLLIN, 0};
-  return socket.valid() && poll(&watched, 1, 0) <= 0;
+  return poll(&watched, 1, static_cast<int>(absl::ToInt64Milliseconds(within))) > 0;
 }
 
 }  // namespace
@@ -45,15 +49,22 @@ Region::~Region() {
 }
 
 absl::StatusOr<std::string> Region::Handle(const std::string& socket_path, const std::string& token,
-                                           absl::Time deadline) {
-  const Lock lock(mutex_);
-  if (StillOpen(socket_)) return handle_;
-  absl::StatusOr<Descriptor> socket =
-      ConnectLocal(socket_path + kSharedMemorySuffix, deadline - absl::Now());
+                                           const CallOptions& call) {
+  std::unique_lock lock(mutex_, std::defer_lock);
+  while (!lock.try_lock_for(absl::ToChronoMilliseconds(kTick))) {
+    QUANTD_RETURN_IF_ERROR(CheckWanted(call));
+  }
+  // The server sends nothing after its reply, so any event is the end.
+  if (socket_.valid() && !Readable(socket_, absl::ZeroDuration())) return handle_;
+  absl::StatusOr<Descriptor> socket = ConnectLocal(socket_path + kSharedMemorySuffix, kTick);
   QUANTD_RETURN_IF_ERROR(Annotate(socket.status(), "no server with --shared_memory_mib"));
   v1::ShareRequest request;
   request.set_token(token);
   QUANTD_RETURN_IF_ERROR(SendPacket(*socket, request.SerializeAsString(), memory_.get()));
+  for (const absl::Time asked = absl::Now(); !Readable(*socket, kTick);) {
+    QUANTD_RETURN_IF_ERROR(CheckWanted(call));
+    if (absl::Now() - asked > kPatience) return absl::UnavailableError("the server does not answer");
+  }
   QUANTD_ASSIGN_OR_RETURN(const Packet packet, ReceivePacket(*socket));
   v1::ShareResponse reply;
   if (!reply.ParseFromString(packet.bytes)) {

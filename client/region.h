@@ -3,11 +3,11 @@
 #include <absl/status/statusor.h>
 
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "common/local_socket.h"
-#include "common/mutex.h"
-#include "quantd/io.h"
+#include "quantd/client.h"
 
 namespace quantd::client {
 
@@ -23,17 +23,18 @@ class Region {
 
   // The server's name for it. It is offered again if the server that had it has gone.
   absl::StatusOr<std::string> Handle(const std::string& socket_path, const std::string& token,
-                                     absl::Time deadline);
+                                     const CallOptions& call);
 
  private:
   Region() = default;
 
   Descriptor memory_;
   MutableByteView bytes_;
-  Mutex mutex_;
+  // Guards the two below, and is held while the server is asked.
+  std::timed_mutex mutex_;
   // The server keeps the region for as long as this is open.
-  Descriptor socket_ ABSL_GUARDED_BY(mutex_);
-  std::string handle_ ABSL_GUARDED_BY(mutex_);
+  Descriptor socket_;
+  std::string handle_;
 };
 
 }  // namespace quantd::client

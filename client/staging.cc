@@ -88,13 +88,13 @@ bool Staging::possible() const {
   return limit_ > 0;
 }
 
-absl::StatusOr<Outcome> Staging::Run(Segment& segment, Payload& payload, const Share& share,
+absl::StatusOr<Outcome> Staging::Run(Segment& segment, Payload& payload, const CallOptions& call, const Share& share,
                                      const Send& send) {
   int64_t bytes = 0;
   for (const auto* stretches : {&segment.inputs, &segment.outputs}) {
     for (const Stretch& stretch : *stretches) bytes += RoomFor(stretch);
   }
-  const std::shared_ptr<Region> region = bytes > 0 && bytes <= kRegionBytes ? Take(share) : nullptr;
+  const std::shared_ptr<Region> region = bytes > 0 && bytes <= kRegionBytes ? Take(call, share) : nullptr;
   if (region == nullptr) return send(segment, payload);
   // After a failed attempt the server may still be writing there.
   bool clean = false;
@@ -110,23 +110,30 @@ absl::StatusOr<Outcome> Staging::Run(Segment& segment, Payload& payload, const S
   return outcome;
 }
 
-std::shared_ptr<Region> Staging::Take(const Share& share) {
+void Staging::Forget() {
+  const Lock lock(mutex_);
+  idle_.clear();
+  count_ = 0;
+}
+
+std::shared_ptr<Region> Staging::Take(const CallOptions& call, const Share& share) {
   Lock lock(mutex_);
-  while (limit_ > 0) {
+  while (limit_ > 0 && CheckWanted(call).ok()) {
     if (!idle_.empty()) {
       std::shared_ptr<Region> region = std::move(idle_.back());
       idle_.pop_back();
       return region;
     }
     if (count_ >= limit_) {
-      changed_.wait(lock);
+      changed_.wait_for(lock, std::chrono::milliseconds(10));
       continue;
     }
     ++count_;
     lock.Release();
     if (auto region = share(); region.ok()) return *std::move(region);
     lock.Reacquire();
-    limit_ = std::min(limit_, --count_);
+    --count_;
+    if (CheckWanted(call).ok()) limit_ = std::min(limit_, count_);
     changed_.notify_all();
   }
   return nullptr;

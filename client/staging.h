@@ -27,12 +27,14 @@ class Staging {
   // Whether the server has not yet refused.
   bool possible() const;
   // Calls `send` once: with the parts in a region if it can, and otherwise as they are.
-  absl::StatusOr<Outcome> Run(Segment& segment, Payload& payload, const Share& share,
+  absl::StatusOr<Outcome> Run(Segment& segment, Payload& payload, const CallOptions& call, const Share& share,
                               const Send& send);
+  // Drops the regions, none of which may be in use.
+  void Forget();
 
  private:
   // Null if the server gives none.
-  std::shared_ptr<Region> Take(const Share& share);
+  std::shared_ptr<Region> Take(const CallOptions& call, const Share& share);
   // With null, one region less exists.
   void GiveBack(std::shared_ptr<Region> region);
 

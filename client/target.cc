@@ -5,6 +5,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
+#include <arpa/inet.h>
 #include <netdb.h>
 
 #include <array>
@@ -57,11 +58,25 @@ std::optional<std::string> Resolve(const HostPort& address, int family) {
                            : absl::StrCat("[", host.data(), "]:", address.port);
 }
 
-}  // namespace
+bool IsThisHost(const std::string& host) {
+  in6_addr numbers{};
+  if (inet_pton(AF_INET6, host.c_str(), &numbers) != 1 &&
+      inet_pton(AF_INET6, ("::ffff:" + host).c_str(), &numbers) != 1) {
+    return absl::EndsWithIgnoreCase(absl::StrCat(".", absl::StripSuffix(host, ".")), ".localhost");
+  }
+  if (IN6_IS_ADDR_V4MAPPED(&numbers)) return numbers.s6_addr[12] == 127 || numbers.s6_addr[12] == 0;
+  return IN6_IS_ADDR_LOOPBACK(&numbers) || IN6_IS_ADDR_UNSPECIFIED(&numbers);
+}
+
+bool IsDirect(absl::string_view uri) {
+  if (absl::StartsWith(uri, "unix") || absl::StrContains(uri, ',')) return true;
+  const size_t slash = uri.rfind('/');
+  const auto address = SplitAddress(uri.substr((slash != absl::string_view::npos ? slash : uri.find(':')) + 1));
+  return address.ok() && IsThisHost(address->host);
+}
 
 // gRPC takes a list only of numeric addresses, all of one family.
-absl::StatusOr<Target> TargetFor(absl::string_view address) {
-  address = absl::StripAsciiWhitespace(address);
+absl::StatusOr<Target> Translate(absl::string_view address) {
   if (absl::string_view path = address; absl::ConsumePrefix(&path, "unix:")) {
     return Target{std::string(address), "", std::string(absl::StripPrefix(path, "//"))};
   }
@@ -88,6 +103,14 @@ absl::StatusOr<Target> TargetFor(absl::string_view address) {
     }
   }
   return absl::UnavailableError(absl::StrCat("cannot resolve the host '", unknown, "'"));
+}
+
+}  // namespace
+
+absl::StatusOr<Target> TargetFor(absl::string_view address) {
+  QUANTD_ASSIGN_OR_RETURN(Target target, Translate(absl::StripAsciiWhitespace(address)));
+  target.direct = IsDirect(target.uri);
+  return target;
 }
 
 }  // namespace quantd::client

@@ -13,6 +13,8 @@ struct Target {
   std::string host = {};
   // Of a unix: address.
   std::string socket_path = {};
+  // Whether to pass by any proxy, which could reach neither this host nor a list.
+  bool direct = false;
 };
 
 absl::StatusOr<Target> TargetFor(absl::string_view address);

@@ -7,9 +7,6 @@
 namespace quantd::client {
 namespace {
 
-// To copy less than this is quicker than to wait for it to come back.
-constexpr int64_t kLeastLoan = 64 << 10;
-
 // For the parts that travel in chunks.
 std::vector<Cursor> CursorsFor(std::vector<Stretch>& stretches, const Request& request) {
   std::vector<Cursor> cursors;
@@ -40,13 +37,6 @@ Sender::Sender(wire::Rpc rpc, Segment& segment, Payload& payload)
   writer_.AddFields(wire::Serialize(rpc, segment.request));
 }
 
-bool Sender::Repaid(absl::Duration patience) {
-  if (repaid_ == nullptr) return true;
-  writer_.Finish();
-  loan_ = nullptr;
-  return repaid_->WaitForNotificationWithTimeout(patience);
-}
-
 absl::StatusOr<grpc::ByteBuffer> Sender::NextMessage() {
   while (writer_.payload_bytes() < wire::kMessagePayloadBytes && left_ > 0) {
     Cursor& cursor = *std::ranges::min_element(cursors_, {}, Position);
@@ -68,12 +58,8 @@ absl::StatusOr<grpc::ByteBuffer> Sender::NextMessage() {
 absl::StatusOr<grpc::Slice> Sender::SliceOf(const Cursor& cursor, int64_t bytes) {
   const auto size = static_cast<size_t>(bytes);
   if (const uint8_t* lent = payload_.Lend(*cursor.stretch, cursor.done, bytes)) {
-    if (bytes < kLeastLoan) return grpc::Slice(lent, size);
-    if (loan_ == nullptr) {
-      repaid_ = std::make_shared<absl::Notification>();
-      loan_.reset(this, [repaid = repaid_](const void* /*sender*/) { repaid->Notify(); });
-    }
-    return wire::Borrow({lent, size}, loan_);
+    // A copy: gRPC keeps what a frozen server does not read, and the call has to end all the same.
+    return grpc::Slice(lent, size);
   }
   grpc::Slice slice(size);
   // The slice is new, so nothing else reads it yet.

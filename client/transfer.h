@@ -2,9 +2,7 @@
 #pragma once
 
 #include <absl/status/statusor.h>
-#include <absl/synchronization/notification.h>
 
-#include <memory>
 #include <vector>
 
 #include "client/payload.h"
@@ -26,14 +24,9 @@ struct Cursor {
 class Sender {
  public:
   Sender(wire::Rpc rpc, Segment& segment, Payload& payload);
-  ~Sender() { Repaid(absl::InfiniteDuration()); }
-  Sender(const Sender&) = delete;
-  Sender& operator=(const Sender&) = delete;
 
   bool finished() const { return writer_.empty() && left_ == 0; }
   absl::StatusOr<grpc::ByteBuffer> NextMessage();
-  // After the last message: whether gRPC has let go of the caller's memory within that time.
-  bool Repaid(absl::Duration patience);
 
  private:
   absl::StatusOr<grpc::Slice> SliceOf(const Cursor& cursor, int64_t bytes);
@@ -43,9 +36,6 @@ class Sender {
   int64_t total_ = 0;
   int64_t left_ = 0;
   wire::FrameWriter writer_;
-  // Both are made for the first slice over the caller's memory. Every such slice shares the loan.
-  std::shared_ptr<absl::Notification> repaid_;
-  std::shared_ptr<const void> loan_;
 };
 
 struct Outcome {

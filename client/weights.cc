@@ -1,6 +1,4 @@
 // Client's calls on resident weights.
-#include <absl/time/clock.h>
-
 #include <set>
 
 #include "client/connection.h"
@@ -82,8 +80,7 @@ absl::Status PutAgain(Resident& weights, int64_t seen, bool insist, Exchange& ex
                       const CallOptions& call) {
   std::unique_lock lock(weights.uploading, std::defer_lock);
   while (!lock.try_lock_for(std::chrono::milliseconds(10))) {
-    if (call.stop.stop_requested()) return absl::CancelledError("the call was cancelled");
-    if (absl::Now() >= call.deadline) return absl::DeadlineExceededError("Deadline Exceeded");
+    QUANTD_RETURN_IF_ERROR(CheckWanted(call));
   }
   if (weights.uploads != seen && !insist) return absl::OkStatus();
   const CallOptions quiet{call.deadline, call.stop};
@@ -150,6 +147,8 @@ absl::StatusOr<Summary> Send(Connection& connection, Resident& weights, const Si
 absl::StatusOr<Summary> Multiply(Connection& connection, Resident& weights,
                                  const Signature& signature, const TensorView& x, MutableByteView y,
                                  const ResidentMatmulOptions& options, const CallOptions& call) {
+  const InCall in_call;
+  QUANTD_RETURN_IF_ERROR(in_call.status());
   // Rows that stand alone, in buffers of the right size, and a call with nothing of its own.
   const int64_t x_bytes = ops::PartNamed(signature.inputs, "x").bytes();
   const Part& result = ResultPart(signature);
@@ -182,6 +181,8 @@ absl::StatusOr<TensorInfo> Weights::ResultOf(const TensorInfo& x,
 
 absl::StatusOr<Weights> Client::PutWeights(QuantizedTensor weights, const WeightsOptions& options,
                                            const CallOptions& call) const {
+  const client::InCall in_call;
+  QUANTD_RETURN_IF_ERROR(in_call.status());
   auto resident = client::NewResident(std::move(weights), options);
   const auto run = [&](auto& segment, auto& payload) {
     return connection_->Run(segment, payload, call);
@@ -197,6 +198,8 @@ absl::StatusOr<Weights> Client::PutWeights(QuantizedTensor weights, const Weight
 absl::StatusOr<Weights> Client::PutWeights(const TensorView& values, const Scheme& scheme,
                                            const WeightsOptions& options,
                                            const CallOptions& call) const {
+  const client::InCall in_call;
+  QUANTD_RETURN_IF_ERROR(in_call.status());
   auto resident = client::NewResident({{scheme, values.info}, {}}, options);
   const auto run = [&](auto& segment, auto& payload) {
     return connection_->Run(segment, payload, call);
@@ -211,6 +214,8 @@ absl::StatusOr<Weights> Client::PutWeights(const TensorView& values, const Schem
 }
 
 absl::StatusOr<bool> Client::DropWeights(const Weights& weights, const CallOptions& call) const {
+  const client::InCall in_call;
+  QUANTD_RETURN_IF_ERROR(in_call.status());
   v1::DropWeightsRequest request;
   v1::DropWeightsResponse reply;
   request.set_handle(weights.handle());

@@ -38,8 +38,8 @@ class Source {
 
   // Called for each part before anything is sent.
   virtual absl::Status Open(const Part& /*part*/) { return absl::OkStatus(); }
-  // A source that already has the bytes in memory returns them here, and they are sent without a
-  // copy. They must not change until the call returns.
+  // A source that already has the bytes in memory returns them here, and stripes read them side
+  // by side. They must not change until the call returns.
   virtual const uint8_t* Lend(const Part& /*part*/, int64_t /*offset*/, int64_t /*bytes*/) {
     return nullptr;
   }
