@@ -1,7 +1,7 @@
 """The client of quantd, a service that quantizes, dequantizes and multiplies tensors."""
 
-from quantd._channels import Tls
 from quantd._client import Client, ServerInfo
+from quantd._credentials import Tls
 from quantd._errors import InvalidArgumentError, QuantdError
 from quantd._values import QuantizedTensor, Weights
 

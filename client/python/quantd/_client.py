@@ -9,8 +9,10 @@ from typing import Any, Self
 import numpy as np
 
 from quantd._arrays import Array, Buffer, Bytes, device_of
-from quantd._channels import Channels, PathLike, Tls
-from quantd._connection import Call, Connection
+from quantd._call import Attempt, Call
+from quantd._channels import Channels
+from quantd._connection import Connection
+from quantd._credentials import Credentials, PathLike, Tls
 from quantd._errors import InvalidArgumentError, QuantdError
 from quantd._schema import (
     DTYPE_NAMES,
@@ -22,6 +24,7 @@ from quantd._schema import (
 )
 from quantd._streams import MatmulStream, Operation, Outcome
 from quantd._stripes import Codec
+from quantd._target import target_for
 from quantd._values import QuantizedTensor, Weights
 
 # A matmul with more input than this goes over the connections for bulk work.
@@ -86,7 +89,7 @@ class Client:
             connections = min(max((os.cpu_count() or 1) // 4, 2), 4)
         if not 1 <= connections <= 256:
             raise InvalidArgumentError(f"connections is {connections}; it must be from 1 to 256")
-        channels = Channels(address, tls, token, token_file)
+        channels = Channels(target_for(address), Credentials(tls, token, token_file))
         self._connection = Connection(address, channels, connections, retry_timeout)
         self._layouts: dict[bytes, Message] = {}
 
@@ -181,7 +184,7 @@ class Client:
             outcome = self._connection.with_matmul_stream(
                 call,
                 rows["x"].data.size > _SMALL_BYTES,
-                lambda stream: self._multiply(stream, weights, operation, call),
+                lambda stream, attempt: self._multiply(stream, attempt, weights, operation, call),
             )
         else:
             header.weights.CopyFrom(_info(weights))
@@ -265,13 +268,13 @@ class Client:
         )
 
     def _multiply(
-        self, stream: MatmulStream, weights: Weights, operation: Operation, call: Call
+        self, stream: MatmulStream, attempt: Attempt, weights: Weights, operation: Operation, call: Call
     ) -> Outcome:
         """After a miss, puts the weights on the same stream, and so on the same replica."""
         for misses in range(_MOST_MISSES):
             seen = weights._uploads
             operation.request.header.handle = weights.handle
-            outcome = stream.run(operation, call.left())
+            outcome = stream.run(operation, attempt, call.left())
             if not outcome.weights_missing:
                 return outcome
             while not weights._uploading.acquire(timeout=0.01):
@@ -282,7 +285,7 @@ class Client:
                     header = self._put_header(weights.tensor, weights.transpose, weights._inputs)
                     request = message_class("MatmulRequest")(put=header)
                     put = Operation(request, _data(weights._inputs), {})
-                    weights.handle = stream.run(put, call.left()).handle
+                    weights.handle = stream.run(put, attempt, call.left()).handle
                     weights._uploads += 1
             finally:
                 weights._uploading.release()

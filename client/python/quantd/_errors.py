@@ -4,8 +4,9 @@ from typing import Any
 
 import grpc
 
-# gRPC reports some broken connections as CANCELLED or UNKNOWN.
-_RETRYABLE = {"UNAVAILABLE", "RESOURCE_EXHAUSTED", "CANCELLED", "UNKNOWN"}
+# gRPC reports some broken connections as CANCELLED or UNKNOWN. DEADLINE_EXCEEDED before the call's
+# own deadline is a server's word that this process has stalled, as a suspended one does.
+_RETRYABLE = {"UNAVAILABLE", "RESOURCE_EXHAUSTED", "CANCELLED", "UNKNOWN", "DEADLINE_EXCEEDED"}
 
 
 class QuantdError(Exception):
@@ -24,12 +25,20 @@ class InvalidArgumentError(QuantdError, ValueError):
         super().__init__(message, "INVALID_ARGUMENT")
 
 
+def _trailers(error: grpc.RpcError) -> dict[str, Any]:
+    trailers: Any = error.trailing_metadata() or ()
+    return dict(trailers)
+
+
+def found_no_server(error: grpc.RpcError) -> bool:
+    return error.code() == grpc.StatusCode.UNAVAILABLE and "x-request-id" not in _trailers(error)
+
+
 def from_grpc(error: grpc.RpcError, address: str) -> QuantdError:
     code, message = error.code().name, error.details() or ""
     if code == "INVALID_ARGUMENT":
         return InvalidArgumentError(message)
     if code == "UNAVAILABLE":
         message = f"server {address}: {message}"
-    trailers: Any = error.trailing_metadata() or ()
-    permanent = dict(trailers).get("grpc-retry-pushback-ms") == "-1"
+    permanent = _trailers(error).get("grpc-retry-pushback-ms") == "-1"
     return QuantdError(message, code, code in _RETRYABLE and not permanent)

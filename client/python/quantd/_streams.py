@@ -12,6 +12,8 @@ import numpy as np
 
 from quantd import _frames
 from quantd._arrays import Buffer, Bytes
+from quantd._call import Attempt
+from quantd._channels import Line
 from quantd._errors import QuantdError
 from quantd._schema import Message, message_class
 
@@ -75,11 +77,11 @@ def _open(
 
 
 def run_alone(
-    channel: grpc.Channel, rpc: str, operation: Operation, headers: Headers, left: float | None
+    channel: grpc.Channel, rpc: str, operation: Operation, headers: Headers, attempt: Attempt, left: float | None
 ) -> Outcome:
-    call = _open(channel, rpc, operation.messages(), headers, left)
+    call = attempt.follow(_open(channel, rpc, attempt.hearing(operation.messages()), headers, left))
     try:
-        outcome = _receive(call, operation)
+        outcome = _receive(attempt.hearing(call), operation)
         # Waits for the status, so that the server counts a success.
         call.code()
         return outcome
@@ -95,19 +97,19 @@ def _chain(work: "queue.SimpleQueue[Iterable[bytes] | None]") -> Iterator[bytes]
 class MatmulStream:
     """A QuantizedMatmul stream for one caller at a time. Any failure ends it."""
 
-    def __init__(self, channel: grpc.Channel, headers: Headers) -> None:
-        self.opened = time.monotonic()
+    def __init__(self, line: Line, headers: Headers) -> None:
+        self.line, self.opened = line, time.monotonic()
         self._work: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
-        self._call = _open(channel, "QuantizedMatmul", _chain(self._work), headers, None)
+        self._call = _open(line.channel, "QuantizedMatmul", _chain(self._work), headers, None)
 
-    def run(self, operation: Operation, left: float | None) -> Outcome:
+    def run(self, operation: Operation, attempt: Attempt, left: float | None) -> Outcome:
         timer = None if left is None else threading.Timer(left, self._call.cancel)
         if timer is not None:
             operation.request.options.timeout_seconds = left
             timer.start()
-        self._work.put(operation.messages())
+        self._work.put(attempt.hearing(operation.messages()))
         try:
-            return _receive(self._call, operation)
+            return _receive(attempt.hearing(attempt.follow(self._call)), operation)
         except BaseException:
             self._call.cancel()
             raise
@@ -115,9 +117,9 @@ class MatmulStream:
             if timer is not None:
                 timer.cancel()
 
-    def close(self) -> None:
-        """Gives the server a moment to end the stream, so that it counts a success."""
-        timer = threading.Timer(0.1, self._call.cancel)
+    def close(self, farewell: bool = True) -> None:
+        """A farewell gives the server a moment to end the stream, so that it counts a success."""
+        timer = threading.Timer(0.1 if farewell else 0, self._call.cancel)
         timer.start()
         self._work.put(None)
         self._call.code()

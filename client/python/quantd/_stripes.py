@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantd._arrays import Buffer, Bytes
-from quantd._connection import Call, Connection
+from quantd._call import Call
+from quantd._connection import Connection
 from quantd._schema import Message, message_class
 from quantd._streams import Operation
 
@@ -35,7 +36,13 @@ class Codec:
         try:
             # In order, so that the failure is the one that a single call would have met.
             for stripe in [pool.submit(connection.run, call, self.rpc, one) for one in operations]:
+                # A wait without end would miss a Ctrl-C that came just before it.
+                while not wait([stripe], 0.1).done:
+                    pass
                 stripe.result()
+        except BaseException:
+            call.abort()
+            raise
         finally:
             pool.shutdown(cancel_futures=True)
         return {}
