@@ -17,8 +17,8 @@ target_compile_definitions(quantd_test_support PRIVATE QUANTD_TESTS_DIR="${CMAKE
 
 # These are what CI also runs under AddressSanitizer.
 set(service_tests
-  service/churn_test.cc service/limits_test.cc service/regions_test.cc service/server_test.cc
-  service/weights_test.cc)
+  service/churn_test.cc service/fairness_test.cc service/limits_test.cc service/regions_test.cc
+  service/server_test.cc service/weights_test.cc)
 add_executable(quantd_service_tests EXCLUDE_FROM_ALL ${service_tests})
 target_link_libraries(quantd_service_tests PRIVATE quantd_test_support)
 quantd_unity(quantd_service_tests 8)
@@ -57,6 +57,13 @@ target_link_libraries(quantd_tests PRIVATE
 if(QUANTD_HAS_CUDA)
   target_sources(quantd_tests PRIVATE cuda/plans_test.cc)
   target_link_libraries(quantd_tests PRIVATE quantd_cuda_kernels)
+  # It defines all of the CUDA runtime that the server uses, so the linker takes none of the real one.
+  list(JOIN QUANTD_GPUS "$<SEMICOLON>" gpus)
+  add_executable(quantd_fake_gpu_tests cuda/fake_runtime.cc cuda/two_gpus_test.cc)
+  target_link_libraries(quantd_fake_gpu_tests PRIVATE quantd_cuda_kernels quantd_test_support)
+  target_compile_definitions(quantd_fake_gpu_tests PRIVATE QUANTD_HAS_HOPPER=$<IN_LIST:90,${gpus}>)
+  quantd_unity(quantd_fake_gpu_tests 2)
+  add_test(NAME quantd_fake_gpu_tests COMMAND quantd_fake_gpu_tests)
 endif()
 quantd_unity(quantd_tests 8)
 add_dependencies(quantd_tests quantd quantctl)
@@ -66,6 +73,9 @@ add_test(NAME quantd_tests COMMAND quantd_tests)
 # The packages' tests build this from outside. Here it is only known to the linter.
 add_executable(quantd_example EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/cpp/main.cc)
 target_link_libraries(quantd_example PRIVATE quantd::client)
+
+add_executable(quantd_forking cli/forking.cc)
+target_link_libraries(quantd_forking PRIVATE quantd::client)
 
 add_executable(quantd_released_program released/program.cc)
 set_target_properties(quantd_released_program PROPERTIES INCLUDE_DIRECTORIES "")

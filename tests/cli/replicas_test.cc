@@ -67,6 +67,73 @@ TEST(Replicas, AnUnhealthyOneIsPassedOver) {
   EXPECT_TRUE(Eventually([&] { return direct.GetInfo().ok(); })) << "it should still be serving";
 }
 
+TEST(Replicas, ADeadlineOrACancelEndsAnyCallToAFrozenOne) {
+  const std::string socket = NewSocketPath();
+  const ServerProcess server({"--unix_socket=" + socket, "--shared_memory_mib=64"});
+  const Tensor values = Filled(DType::kF16, {8192, 4096}, 1);
+  const Tensor row = Filled(DType::kF16, {1, 4096}, 1);
+  const std::array clients = {
+      Must(Client::Create({server.address()})),
+      Must(Client::Create({.address = "unix:" + socket, .staging_bytes = 20 << 20}))};
+  const Weights weights = Must(clients[0].PutWeights(row, Nf4{}));
+  for (const Client& client : clients) {
+    Must(client.Quantize(values, Nf4{}));
+    Must(client.Matmul(weights, row));
+  }
+  server.Signal(SIGSTOP);
+  using Kind = std::function<absl::Status(const Client&, const CallOptions&)>;
+  const std::vector<Kind> kinds = {
+      [&](auto& client, auto& call) { return client.Quantize(values, Nf4{}, call).status(); },
+      [&](auto& client, auto& call) { return client.PutWeights(values, Nf4{}, {}, call).status(); },
+      [&](auto& client, auto& call) { return client.Matmul(weights, row, {}, call).status(); },
+      [&](auto& client, auto& call) { return client.Matmul(weights, values, {}, call).status(); },
+      [&](auto& client, auto& call) { return client.GetInfo(call).status(); },
+      [&](auto& /*any*/, auto& call) { return clients[1].AllocateShared(1, call).status(); }};
+  std::stop_source stop;
+  std::vector<std::future<absl::Status>> timed;
+  std::vector<std::future<absl::Status>> cancelled;
+  for (const Client& client : clients) {
+    for (const Kind& kind : kinds) {
+      const auto start = [&](const CallOptions& call) {
+        return std::async(std::launch::async, [&, call] { return kind(client, call); });
+      };
+      cancelled.push_back(start({.stop = stop.get_token()}));
+      timed.push_back(start({.deadline = absl::Now() + absl::Milliseconds(700)}));
+    }
+  }
+  // Well before the client would give the server up.
+  const auto limit = std::chrono::steady_clock::now() + std::chrono::seconds(20);
+  const auto ends_with = [&](std::future<absl::Status>& call, absl::StatusCode code) {
+    const bool ended = call.wait_until(limit) == std::future_status::ready;
+    EXPECT_TRUE(ended && Fails(call.get(), code, ""));
+  };
+  for (auto& call : timed) ends_with(call, absl::StatusCode::kDeadlineExceeded);
+  stop.request_stop();
+  for (auto& call : cancelled) ends_with(call, absl::StatusCode::kCancelled);
+  server.Signal(SIGCONT);
+  for (const Client& client : clients) EXPECT_TRUE(client.Quantize(values, Nf4{}).ok());
+  unlink(socket.c_str());
+  unlink((socket + kSharedMemorySuffix).c_str());
+}
+
+TEST(Replicas, AFrozenOneGetsNoNewCallsAfterFiveSeconds) {
+  const std::array<ServerProcess, 2> servers;
+  const Client client = Must(Client::Create(
+      {.address = servers[0].address() + "," + servers[1].address(), .retry_timeout = {}}));
+  const Tensor row = Filled(DType::kF16, {1, 64}, 1);
+  const Weights weights = Must(client.PutWeights(row, Nf4{}));
+  EXPECT_TRUE(Eventually([&] {
+    return client.Quantize(row, Nf4{}).ok() && servers[1].Total("quantd_operations_total") > 1;
+  }));
+  Must(client.Matmul(weights, row));
+  servers[1].Signal(SIGSTOP);
+  absl::SleepFor(absl::Seconds(5));
+  for (int i = 0; i < 8; ++i) {
+    const CallOptions call{.deadline = absl::Now() + absl::Seconds(10)};
+    EXPECT_TRUE(client.Quantize(row, Nf4{}, call).ok() && client.Matmul(weights, row, {}, call).ok());
+  }
+}
+
 using SoakTest = testing::TestWithParam<std::string>;
 QUANTD_ON_BACKENDS(SoakTest, "cpu", "cuda");
 

@@ -1,5 +1,6 @@
 // TLS and tokens, with real handshakes.
 #include "tests/cli/programs.h"
+#include "tests/support/manual.h"
 
 namespace quantd::test {
 namespace {
@@ -121,7 +122,7 @@ TEST_F(SecurityTest, EveryCallAndSharedMemoryNeedATokenFromTheFile) {
   }
 }
 
-TEST_F(SecurityTest, BothEndsFollowATokensRotationAndABrokenFileOpensNothing) {
+TEST_F(SecurityTest, BothEndsFollowATokensRotation) {
   WriteFile("tokens", "old");
   WriteFile("mine", "old\n");
   options_.security.token_file = Path("tokens");
@@ -130,11 +131,51 @@ TEST_F(SecurityTest, BothEndsFollowATokensRotationAndABrokenFileOpensNothing) {
   EXPECT_TRUE(Try(client).ok());
   WriteFile("tokens", "new");
   EXPECT_TRUE(Eventually([&] { return absl::IsUnauthenticated(Try(client)); }));
-  WriteFile("mine", "new\n");
+  WriteFile("mine", "new  # since today\n");
   EXPECT_TRUE(Eventually([&] { return Try(client).ok(); }));
-  WriteFile("tokens", "");
-  EXPECT_TRUE(absl::IsUnauthenticated(Try(Connect({.token = "old"}))));
-  EXPECT_TRUE(Try(client).ok());
+}
+
+TEST_F(SecurityTest, JustTheTokensOfAReadableFileWork) {
+  options_.security.token_file = Path("tokens");
+  options_.metrics_listen = "127.0.0.1:0";
+  WriteFile("tokens", "old");
+  server_ = std::make_unique<TestServer>(options_);
+  const auto works = [&](const std::string& token) { return Try(Connect({.token = token})).ok(); };
+  const auto sound = [&] { return server_->Metric(R"(quantd_reload_ok{files="tokens"})") == 1; };
+  const std::string utf16("\xff\xfeo\0l\0d\0", 8);
+  for (const auto& [text, has_new, is_sound] :
+       std::vector<std::tuple<std::string, bool, bool>>{{"", false, false},
+                                                        {"# old\n", false, false},
+                                                        {utf16, false, false},
+                                                        {"a typo\nnew\n", true, false},
+                                                        {"new\t# not old\r\n", true, true}}) {
+    WriteFile("tokens", "old");
+    EXPECT_TRUE(Eventually([&] { return works("old") && sound(); }));
+    WriteFile("tokens", text);
+    EXPECT_TRUE(Eventually([&] {
+      return !works("old") && works("new") == has_new && sound() == is_sound;
+    })) << text;
+    EXPECT_FALSE(works(""));
+  }
+  std::filesystem::remove(Path("tokens"));
+  EXPECT_TRUE(Eventually([&] { return !sound(); }));
+  EXPECT_TRUE(works("new"));
+  EXPECT_FALSE(works(""));
+}
+
+TEST_F(SecurityTest, AnOpenStreamTakesNoMoreWorkOnARevokedToken) {
+  WriteFile("tokens", "old");
+  options_.security.token_file = Path("tokens");
+  server_ = std::make_unique<TestServer>(options_);
+  Manual<v1::QuantizeRequest> stream(ChannelTo(*server_), "old");
+  v1::QuantizeRequest request = RequestFor(QuantizeOp{{Nf4{}, tensor_.info}});
+  AddChunk(request, "values", 0, tensor_.data);
+  EXPECT_TRUE(stream.Write(request) && stream.Read().has_summary());
+  WriteFile("tokens", "new");
+  EXPECT_TRUE(Eventually([&] { return !Try(Connect({.token = "old"})).ok(); }));
+  stream.Write(request);
+  EXPECT_FALSE(stream.Read().has_summary());
+  EXPECT_TRUE(Fails(stream.End(), StatusCode::kUnavailable, "no longer valid"));
 }
 
 }  // namespace

@@ -1,7 +1,9 @@
 """Runs the built programs, and others."""
 
 import contextlib
+import os
 import re
+import signal
 import socket
 import subprocess
 import tempfile
@@ -11,7 +13,7 @@ import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-BIN = ROOT / "build/bin"
+BIN = Path(os.environ.get("QUANTD_BIN", ROOT / "build/bin"))
 
 
 def run(*command, code=0, **options):
@@ -51,7 +53,7 @@ def get(url):
         return 0, ""
 
 
-def issue(folder, name, authority):
+def issue(folder, name, authority, expired=False):
     """NAME.crt and NAME.key for localhost, from an authority that is made on first use."""
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
     if not (folder / f"{authority}.crt").exists():
@@ -61,14 +63,19 @@ def issue(folder, name, authority):
     signer = f"-CA {authority}.crt -CAkey {authority}.key"
     extensions = "-addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE"
     run(*f"{request} {own} {signer} {extensions}".split(), cwd=folder)
+    if expired:
+        run(*f"openssl req -new -key {name}.key -subj /CN={name} -out csr".split(), cwd=folder)
+        run(*f"openssl x509 -req -in csr -out {name}.crt {signer} -days -1".split(), cwd=folder)
 
 
 class Process:
     """A child that is killed on leaving the `with` block."""
 
-    def __init__(self, *command):
+    def __init__(self, *command, **options):
         self._log = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115
-        self.process = subprocess.Popen(list(map(str, command)), stdout=self._log, stderr=self._log)
+        self.process = subprocess.Popen(
+            list(map(str, command)), **{"stdout": self._log, "stderr": self._log} | options
+        )
 
     def __enter__(self):
         return self
@@ -95,11 +102,18 @@ class Process:
 class Server(Process):
     """Later flags win over the defaults here."""
 
-    def __init__(self, *flags, program=BIN / "quantd"):
+    def __init__(self, *flags, program=BIN / "quantd", **options):
         defaults = ["--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0", "--backend=cpu"]
-        super().__init__(program, *defaults, "--pool_mib=64", *flags)
-        self.address = self.wait_for(lambda: re.search(r"listening on ([0-9.:]+)", self.log()))[1]
-        self.http = re.search(r"metrics on (http://[0-9.:]+)", self.log())[1]
+        super().__init__(program, *defaults, "--pool_mib=64", *flags, **options)
+        listening = r"listening on (?!unix:)([^\s\"]+)"
+        self.address = self.wait_for(lambda: re.search(listening, self.log()))[1]
+        self.http = re.search(r"metrics on (http://[^/]+)", self.log())[1]
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
 
     def total(self, prefix):
         lines = get(f"{self.http}/metrics")[1].splitlines()

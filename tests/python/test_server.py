@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import queue
 import signal
 import threading
 import time
@@ -12,6 +11,7 @@ import grpc
 import numpy as np
 import pytest
 from programs import Server, eventually, get
+from streams import open_stream
 
 import quantd
 from quantd._channels import OPTIONS
@@ -20,16 +20,6 @@ from quantd._schema import message_class, quantized_info
 
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 ONES = np.ones((2, 64), np.float16)
-
-
-def open_stream(channel):
-    """A Quantize stream: a function that sends a message, and the replies."""
-    outbox = queue.SimpleQueue()
-    request, response = message_class("QuantizeRequest"), message_class("Response")
-    method = channel.stream_stream(
-        "/quantd.v1.Quantizer/Quantize", request.SerializeToString, response.FromString
-    )
-    return lambda **fields: outbox.put(request(**fields)), method(iter(outbox.get, None))
 
 
 def test_sigterm_goes_unready_serves_on_finishes_open_work_and_exits_with_0():
@@ -110,28 +100,28 @@ def test_a_flood_past_the_buffer_limit_is_shed_and_the_server_lives():
     )
     over = threading.Event()
 
-    def stall_after(count):
-        yield from messages[:count]
+    def stall():
+        yield from messages
         over.wait()
 
     with (
-        Server("--buffer_mib=128", "--pool_mib=4", "--stall_timeout=1h") as server,
+        Server("--buffer_mib=128", "--slot_kib=32768", "--stall_timeout=1h") as server,
         contextlib.ExitStack() as stack,
     ):
         stack.callback(over.set)
         calls = []
-        # The first takes the only slot, so the others' input piles up.
-        for count in [1, *[len(messages)] * 60]:
+        # None sends a whole piece, so their input piles up.
+        for _ in range(60):
             channel = stack.enter_context(grpc.insecure_channel(server.address, OPTIONS))
-            calls.append(channel.stream_stream("/quantd.v1.Quantizer/Quantize")(stall_after(count)))
-            if count == 1:
-                next(calls[0])
+            calls.append(channel.stream_stream("/quantd.v1.Quantizer/Quantize")(stall()))
             time.sleep(0.03)
         server.wait_for(lambda: sum(call.done() for call in calls) >= 30)
-        assert grpc.StatusCode.RESOURCE_EXHAUSTED in {call.code() for call in calls if call.done()}
+        # Which of the two depends on the release of gRPC.
+        shed = {grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE}
+        assert {call.code() for call in calls if call.done()} <= shed
         stack.close()
         server.wait_for(lambda: server.total("quantd_open_calls") == 0)
-        assert quantd.Client(server.address).quantize(ONES, "nf4").nbytes == 72
+        assert quantd.Client(server.address, retry_timeout=60).quantize(ONES, "nf4").nbytes == 72
 
 
 def test_health_needs_no_token(tmp_path):

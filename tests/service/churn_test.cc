@@ -78,7 +78,7 @@ QUANTD_ON_BACKENDS(ChurnTest, "cpu", "cuda");
 TEST_P(ChurnTest, TenThousandAbandonedCallsLeaveEveryGaugeAtRest) {
   server::ServerOptions options = SmallOptions();
   options.metrics_listen = "127.0.0.1:0";
-  options.engine.backend.pool_bytes = 6 * options.engine.backend.slot_bytes;
+  options.engine.backend.pool_bytes = 2 * options.engine.backend.slot_bytes;
   auto backend = OpenBackend(GetParam(), options.engine.backend);
   if (!backend.ok()) return NoGpu(backend.status());
   std::atomic<bool> hostile = false;

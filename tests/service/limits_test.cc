@@ -4,6 +4,7 @@
 
 #include "server/backend/host_memory.h"
 #include "tests/support/gated.h"
+#include "tests/support/manual.h"
 
 namespace quantd::test {
 namespace {
@@ -12,30 +13,9 @@ using absl::StatusCode;
 
 class LimitsTest : public GatedTest {
  protected:
-  // A Quantize of 1 GiB, driven by hand.
-  struct Manual {
-    explicit Manual(const TestServer& server)
-        : stream(v1::Quantizer::NewStub(ChannelTo(server))->Quantize(&context)) {}
+  using Stream = Manual<v1::QuantizeRequest>;
 
-    bool Begin() const {
-      return stream->Write(RequestFor(QuantizeOp{{Uint4{}, {DType::kU8, {1 << 30}}}}));
-    }
-    bool Send(int64_t bytes) {
-      v1::QuantizeRequest request;
-      AddChunk(request, "values", std::exchange(sent, sent + bytes), std::vector<uint8_t>(bytes));
-      return stream->Write(request);
-    }
-    absl::Status End() const {
-      for (v1::Response response; stream->Read(&response);) {
-      }
-      const grpc::Status status = stream->Finish();
-      return {static_cast<StatusCode>(status.error_code()), status.error_message()};
-    }
-
-    grpc::ClientContext context;
-    std::unique_ptr<grpc::ClientReaderWriter<v1::QuantizeRequest, v1::Response>> stream;
-    int64_t sent = 0;
-  };
+  const v1::QuantizeRequest gigabyte_ = RequestFor(QuantizeOp{{Uint4{}, {DType::kU8, {1 << 30}}}});
 };
 
 TEST_F(LimitsTest, TooLargeATensorIsRefusedAtItsHeader) {
@@ -67,7 +47,7 @@ TEST_F(LimitsTest, AnIdleStreamIsClosedAndTheClientOpensAnother) {
   options_.idle_timeout = absl::Milliseconds(200);
   StartWithMetrics();
   Open();
-  EXPECT_TRUE(Fails(Manual(*server_).End(), StatusCode::kUnavailable, "--idle_timeout"));
+  EXPECT_TRUE(Fails(Stream(ChannelTo(*server_)).End(), StatusCode::kUnavailable, "--idle_timeout"));
   const Client client = Must(Client::Create({server_->address()}));
   const Weights weights = Must(client.PutWeights(small_, Nf4{}));
   Must(client.Matmul(weights, small_));
@@ -75,20 +55,35 @@ TEST_F(LimitsTest, AnIdleStreamIsClosedAndTheClientOpensAnother) {
   EXPECT_TRUE(client.Matmul(weights, small_).ok());
 }
 
-TEST_F(LimitsTest, AClientThatStallsOrTricklesLosesItsSlot) {
-  options_.engine.backend.pool_bytes = options_.engine.backend.slot_bytes;
-  options_.stall_timeout = absl::Seconds(2);
+TEST_F(LimitsTest, AClientThatStallsOrTricklesIsCutOff) {
+  options_.stall_timeout = absl::Milliseconds(700);
   Start();
   Open();
   for (const bool trickle : {false, true}) {
-    Manual slow(*server_);
-    v1::Response header;
-    ASSERT_TRUE(slow.Begin() && slow.stream->Read(&header));
-    auto other = Call(large_);
-    while (trickle && slow.Send(2)) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    Stream slow(ChannelTo(*server_));
+    ASSERT_TRUE(slow.Begin(gigabyte_));
+    while (trickle && slow.Send("values", 2)) absl::SleepFor(absl::Milliseconds(5));
     EXPECT_TRUE(Fails(slow.End(), StatusCode::kDeadlineExceeded, "sent too little"));
-    EXPECT_TRUE(other.get().ok());
   }
+}
+
+TEST_F(LimitsTest, AStalledStreamCannotHideBehindABusyConnection) {
+  options_.stall_timeout = absl::Milliseconds(700);
+  Start();
+  Open();
+  const auto channel = ChannelTo(*server_);
+  Stream stalled(channel);
+  ASSERT_TRUE(stalled.Begin(gigabyte_));
+  const std::jthread traffic([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      Stream busy(channel);
+      busy.Write(RequestFor(QuantizeOp{{Uint4{}, {DType::kU8, {1 << 20}}}}));
+      busy.Send("values", 1 << 20);
+      while (!busy.Read().has_summary() && !stop.stop_requested()) {
+      }
+    }
+  });
+  EXPECT_TRUE(Fails(stalled.End(), StatusCode::kDeadlineExceeded, "sent too little"));
 }
 
 TEST_F(LimitsTest, ASlowDeviceIsNotTakenForAStall) {
@@ -104,9 +99,9 @@ TEST_F(LimitsTest, AClientThatWritesAGigabyteBeforeItReadsIsToldWhy) {
   options_.stall_timeout = absl::Seconds(3);
   Start();
   Open();
-  Manual greedy(*server_);
+  Stream greedy(ChannelTo(*server_));
   std::thread writer([&] {
-    for (bool open = greedy.Begin(); open && greedy.sent < 1 << 30;) open = greedy.Send(1 << 20);
+    for (bool open = greedy.Begin(gigabyte_); open && greedy.sent() < 1 << 30;) open = greedy.Send("values", 1 << 20);
   });
   for (int i = 0; i < 20; ++i) EXPECT_TRUE(Call(large_).get().ok());
   writer.join();
@@ -118,8 +113,8 @@ TEST_F(LimitsTest, AClientThatNeverReadsIsCutOff) {
   options_.stall_timeout = absl::Milliseconds(500);
   StartWithMetrics();
   Open();
-  Manual deaf(*server_);
-  for (bool open = deaf.Begin(); open && deaf.sent < 64 << 20;) open = deaf.Send(1 << 20);
+  Stream deaf(ChannelTo(*server_));
+  for (bool open = deaf.Begin(gigabyte_); open && deaf.sent() < 64 << 20;) open = deaf.Send("values", 1 << 20);
   EXPECT_TRUE(Reads(R"(quantd_calls_total{rpc="Quantize",status="DEADLINE_EXCEEDED"})", 1));
   EXPECT_FALSE(deaf.End().ok());
   EXPECT_TRUE(AtRest());

@@ -1,5 +1,6 @@
 // The life of resident weights, and batching.
 #include "tests/support/gated.h"
+#include "tests/support/manual.h"
 
 namespace quantd::test {
 namespace {
@@ -57,17 +58,17 @@ TEST_F(WeightsTest, WeightsInUseAreNeitherEvictedNorFreedByADrop) {
   Open();
   const Weights weights = Put();
   const Tensor y = Must(server_->client().Matmul(weights, x_));
-  Close();
-  auto running =
-      std::async(std::launch::async, [&] { return server_->client().Matmul(weights, x_); });
-  EXPECT_TRUE(Entered(1));
+  Manual<v1::MatmulRequest> running(ChannelTo(*server_));
+  ASSERT_TRUE(running.Begin(RequestFor(ResidentMatmulOp{weights.handle(), x_.info})));
   EXPECT_TRUE(
       Fails(server_->client().PutWeights(Filled(DType::kF16, {256, 256}, 1), Nf4{}).status(),
             StatusCode::kResourceExhausted, "too few are idle"));
   EXPECT_TRUE(Must(server_->client().DropWeights(weights)));
   EXPECT_GT(server_->engine().weights().budget(0).used(), 0);
-  Open();
-  EXPECT_EQ(Must(running.get()).data, y.data);
+  v1::MatmulRequest rows;
+  AddChunk(rows, "x", 0, x_.data);
+  ASSERT_TRUE(running.Write(rows));
+  EXPECT_EQ(running.Read().chunks(0).data(), std::string(y.data.begin(), y.data.end()));
   EXPECT_TRUE(Eventually([&] { return server_->engine().devices()[0]->memory().used() == 0; }));
 }
 
@@ -185,16 +186,16 @@ TEST_F(WeightsTest, ASmallMatmulPassesBulkWorkThatFillsThePool) {
   Start();
   Open();
   const Weights weights = Put();
-  grpc::ClientContext context;
-  const auto hog = v1::Quantizer::NewStub(ChannelTo(*server_))->Quantize(&context);
-  v1::Response header;
-  ASSERT_TRUE(hog->Write(RequestFor(QuantizeOp{{Nf4{}, large_.info}})) && hog->Read(&header));
+  Close();
+  auto hog = Call(large_);
+  EXPECT_TRUE(Entered(1));
   auto queued = Call(large_);
   EXPECT_TRUE(Eventually([&] { return server_->engine().pool().stats().waiting == 1; }));
-  EXPECT_TRUE(Multiply(weights, x_).get().ok());
+  auto small = Multiply(weights, x_);
+  EXPECT_TRUE(Entered(2));
   EXPECT_EQ(server_->engine().pool().stats().waiting, 1);
-  context.TryCancel();
-  EXPECT_TRUE(queued.get().ok());
+  Open();
+  EXPECT_TRUE(small.get().ok() && hog.get().ok() && queued.get().ok());
 }
 
 }  // namespace

@@ -82,6 +82,7 @@ class HookedDriver : public ForwardingDriver {
   Properties properties() const override {
     Properties properties = ForwardingDriver::properties();
     properties.id = id_;
+    properties.can_hang = true;
     return properties;
   }
 

@@ -49,6 +49,8 @@ class ServerProcess {
     waitpid(std::exchange(pid_, 0), nullptr, 0);
   }
 
+  void Signal(int signal) const { kill(pid_, signal); }
+
   std::string address() const {
     return absl::StrCat("127.0.0.1:", PortAfter("listening on 127.0.0.1:"));
   }

@@ -13,7 +13,7 @@
 namespace quantd::test {
 
 // A free port, a small pool, and the smallest slots, so that modest tensors take many pieces. There
-// is no metrics endpoint, which takes two seconds to stop.
+// is no metrics endpoint.
 server::ServerOptions SmallOptions();
 
 // A path for a socket, short enough for one, that no other test has.

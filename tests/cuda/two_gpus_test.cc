@@ -1,0 +1,105 @@
+// The CUDA backend and the kernels' launchers, on machines that are not at hand.
+#include <future>
+
+#include "tests/cuda/fake_runtime.h"
+#include "tests/support/servers.h"
+
+namespace quantd::test {
+namespace {
+
+using absl::StatusCode;
+
+class FakeGpuTest : public testing::Test {
+ protected:
+  FakeGpuTest() {
+    options_.engine.backend.slot_bytes = 4 << 20;
+    options_.engine.backend.pool_bytes = 32 << 20;
+    options_.metrics_listen = "127.0.0.1:0";
+  }
+  void TearDown() override {
+    server_ = nullptr;
+    EXPECT_EQ(TheMachine().misuses, std::vector<std::string>());
+  }
+
+  absl::Status Start(FakeMachine machine) {
+    TheMachine() = std::move(machine);
+    auto backend = server::OpenCudaBackend(options_.engine.backend);
+    if (backend.ok()) server_ = std::make_unique<TestServer>(*std::move(backend), options_);
+    return backend.status();
+  }
+
+  // Weights go to the emptier device, so two of one size are on both. Every kind of kernel runs on
+  // each, from threads that serve both.
+  void WorkOnBoth() {
+    const Client& client = server_->client();
+    for (const char* spec : {"affine:bits=4,group=64", "nf4", "int8", "fp8:scale=channel"}) {
+      const Tensor values = Gaussian(DType::kF16, {1024, 2048}, random_);
+      const Tensor others = Gaussian(DType::kF16, {1024, 2048}, random_);
+      const std::array weights = {
+          Must(client.PutWeights(Must(Reference().Quantize(values, Spec(spec))))),
+          Must(client.PutWeights(Must(Reference().Quantize(others, Spec(spec)))))};
+      for (const int64_t rows : {1, 16, 64, 512}) {
+        const Tensor x = Filled(DType::kF16, {rows, 2048}, 1);
+        std::vector<uint8_t> y(rows * 1024 * 2);
+        EXPECT_NE(Must(client.MatmulInto(weights[0], x, AsMutableBytes(y))).device,
+                  Must(client.MatmulInto(weights[1], x, AsMutableBytes(y))).device);
+      }
+      auto beside = std::async(std::launch::async, [&] { return client.Quantize(values, Spec(spec)); });
+      Must(client.Dequantize(weights[0].tensor()));
+      Must(beside.get());
+    }
+    server_ = nullptr;
+  }
+
+  server::ServerOptions options_ = SmallOptions();
+  std::unique_ptr<TestServer> server_;
+  Random random_{2};
+};
+
+TEST_F(FakeGpuTest, EachOfTwoAlikeGetsItsOwnKernelAttributes) {
+  ASSERT_TRUE(Start({.gpus = {{}, {}}}).ok());
+  WorkOnBoth();
+  for (const FakeGpu& gpu : TheMachine().gpus) {
+    EXPECT_GT(gpu.large_launches, 0);
+    EXPECT_EQ(gpu.cluster_launches > 0, QUANTD_HAS_HOPPER);
+    EXPECT_GT(gpu.pool_allocations, 0);
+  }
+}
+
+TEST_F(FakeGpuTest, ASmallerOneWithoutMemoryPoolsServesBesideAHopper) {
+  ASSERT_TRUE(Start({.gpus = {{}, {89, 99 << 10, false}}}).ok());
+  EXPECT_EQ(Must(server_->client().GetInfo()).devices[1].description, "Fake, sm_89, portable kernels");
+  WorkOnBoth();
+  EXPECT_GT(TheMachine().gpus[1].large_launches, 0);
+  EXPECT_EQ(TheMachine().gpus[1].pool_allocations, 0);
+}
+
+TEST_F(FakeGpuTest, TheLossOfMpsTakesEachDeviceOutAndThenFailsLiveness) {
+  ASSERT_TRUE(Start({.gpus = {{}, {}}}).ok());
+  const Tensor values = Filled(DType::kF16, {64, 64}, 1);
+  for (const int device : {0, 1}) {
+    EXPECT_EQ(HttpGet(server_->metrics_port(), "/livez").first, 200);
+    {
+      const std::scoped_lock lock(MachineMutex());
+      TheMachine().gpus[device].failure =
+          device == 0 ? cudaErrorMpsRpcFailure : cudaErrorMpsClientTerminated;
+    }
+    EXPECT_TRUE(Eventually([&] {
+      return absl::IsUnavailable(server_->client().Quantize(values, Nf4{}).status());
+    }));
+    EXPECT_EQ(server_->client().Quantize(values, Nf4{}).ok(), device == 0);
+  }
+  EXPECT_EQ(HttpGet(server_->metrics_port(), "/livez").first, 503);
+}
+
+TEST_F(FakeGpuTest, OnlyAMachineWithNoGpuMayFallBackToTheCpu) {
+  EXPECT_TRUE(absl::IsNotFound(Start({})));
+  EXPECT_TRUE(Fails(Start({.driver_version = 11080, .gpus = {{}}}), StatusCode::kFailedPrecondition,
+                    CUDART_VERSION >= 13000 ? "driver R580 or later" : "driver R525 or later"));
+  EXPECT_TRUE(Fails(Start({.gpus = {{75}}}), StatusCode::kFailedPrecondition, "older than sm_80"));
+  ASSERT_TRUE(Start({.gpus = {{75}, {80, 163 << 10}}}).ok());
+  EXPECT_EQ(Must(server_->client().GetInfo()).devices.at(0).id, "cuda:1");
+}
+
+}  // namespace
+}  // namespace quantd::test
