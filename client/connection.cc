@@ -230,8 +230,8 @@ absl::Status Connection::WithMatmulStream(const CallOptions& call, bool bulk,
       }
     }
     QUANTD_ASSIGN_OR_RETURN(const Headers headers, HeadersFor(call));
-    return run(std::make_unique<Exchange>(watch_, (bulk ? bulk_ : express_).Take(), MatmulOp::kRpc, headers,
-                                          absl::InfiniteFuture()));
+    return run(std::make_unique<Exchange>(watch_, (bulk ? bulk_ : express_).Take(), MatmulOp::kRpc,
+                                          headers, absl::InfiniteFuture()));
   });
 }
 
@@ -271,8 +271,7 @@ absl::Status Connection::FindShared(Segment& segment, Payload& payload, const Ca
       const uintptr_t offset = address - reinterpret_cast<uintptr_t>(region->bytes().data());
       if (offset >= size || static_cast<size_t>(stretch.bytes) > size - offset) continue;
       QUANTD_ASSIGN_OR_RETURN(const std::string token, Token());
-      QUANTD_ASSIGN_OR_RETURN(std::string handle,
-                              region->Handle(socket_path(), token, call));
+      QUANTD_ASSIGN_OR_RETURN(std::string handle, region->Handle(socket_path(), token, call));
       segment.request.shared.push_back({stretch.part->name, std::move(handle), offset});
     }
     return absl::OkStatus();

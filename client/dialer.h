@@ -13,8 +13,8 @@
 
 namespace quantd::client {
 
-// Opens channels to a target, each with connections of its own. They come in *generations*, and only
-// the latest takes new calls. Thread-safe.
+// Opens channels to a target, each with connections of its own. They come in *generations*, and
+// only the latest takes new calls. Thread-safe.
 class Dialer {
  public:
   static absl::StatusOr<std::unique_ptr<Dialer>> Create(Target target,

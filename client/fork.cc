@@ -106,9 +106,10 @@ InCall::~InCall() {
 absl::Status InCall::status() const {  // NOLINT(readability-convert-member-functions-to-static)
   if (!TheGate()->spoilt) return absl::OkStatus();
   return absl::FailedPreconditionError(
-      MayDisconnect() ? "this process was forked during a call of over 10 s, so it cannot use gRPC"
-                      : "this process was forked from one with a connected client; for that to work, "
-                        "start the program with GRPC_POLL_STRATEGY=poll");
+      MayDisconnect()
+          ? "this process was forked during a call of over 10 s, so it cannot use gRPC"
+          : "this process was forked from one with a connected client; for that to work, "
+            "start the program with GRPC_POLL_STRATEGY=poll");
 }
 
 }  // namespace quantd::client

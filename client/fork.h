@@ -1,8 +1,10 @@
-// Makes fork safe. A child can use gRPC only if that was shut down at the fork, so before one, calls
-// are held back and every connection is closed. Parent and child then connect again for themselves.
+// Makes fork safe. A child can use gRPC only if that was shut down at the fork, so before one,
+// calls are held back and every connection is closed. Parent and child then connect again for
+// themselves.
 //
 // That needs GRPC_POLL_STRATEGY=poll: gRPC's epoll set outlasts its shutdown, and the two processes
-// would take each other's events. Without it a fork costs nothing, and the child's calls are refused.
+// would take each other's events. Without it a fork costs nothing, and the child's calls are
+// refused.
 #pragma once
 
 #include <absl/status/status.h>

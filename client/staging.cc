@@ -88,13 +88,14 @@ bool Staging::possible() const {
   return limit_ > 0;
 }
 
-absl::StatusOr<Outcome> Staging::Run(Segment& segment, Payload& payload, const CallOptions& call, const Share& share,
-                                     const Send& send) {
+absl::StatusOr<Outcome> Staging::Run(Segment& segment, Payload& payload, const CallOptions& call,
+                                     const Share& share, const Send& send) {
   int64_t bytes = 0;
   for (const auto* stretches : {&segment.inputs, &segment.outputs}) {
     for (const Stretch& stretch : *stretches) bytes += RoomFor(stretch);
   }
-  const std::shared_ptr<Region> region = bytes > 0 && bytes <= kRegionBytes ? Take(call, share) : nullptr;
+  const std::shared_ptr<Region> region =
+      bytes > 0 && bytes <= kRegionBytes ? Take(call, share) : nullptr;
   if (region == nullptr) return send(segment, payload);
   // After a failed attempt the server may still be writing there.
   bool clean = false;

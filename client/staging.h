@@ -27,8 +27,8 @@ class Staging {
   // Whether the server has not yet refused.
   bool possible() const;
   // Calls `send` once: with the parts in a region if it can, and otherwise as they are.
-  absl::StatusOr<Outcome> Run(Segment& segment, Payload& payload, const CallOptions& call, const Share& share,
-                              const Send& send);
+  absl::StatusOr<Outcome> Run(Segment& segment, Payload& payload, const CallOptions& call,
+                              const Share& share, const Send& send);
   // Drops the regions, none of which may be in use.
   void Forget();
 

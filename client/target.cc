@@ -71,7 +71,8 @@ bool IsThisHost(const std::string& host) {
 bool IsDirect(absl::string_view uri) {
   if (absl::StartsWith(uri, "unix") || absl::StrContains(uri, ',')) return true;
   const size_t slash = uri.rfind('/');
-  const auto address = SplitAddress(uri.substr((slash != absl::string_view::npos ? slash : uri.find(':')) + 1));
+  const auto address =
+      SplitAddress(uri.substr((slash != absl::string_view::npos ? slash : uri.find(':')) + 1));
   return address.ok() && IsThisHost(address->host);
 }
 

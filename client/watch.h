@@ -1,10 +1,10 @@
 // Finds a server that has frozen, and gets calls away from it.
 //
-// gRPC's own pings cannot: they queue behind payload, so they take a slow link for a dead peer. This
-// probes all the servers each second, over connections that carry nothing else. If one does not
-// answer, a new generation of channels begins, which leaves that server out until it can shake hands
-// again. If the new channels reach a server while the old probe still waits, the fault is not the
-// link's. Older calls that have fallen silent are then cancelled, and so tried again.
+// gRPC's own pings cannot: they queue behind payload, so they take a slow link for a dead peer.
+// This probes all the servers each second, over connections that carry nothing else. If one does
+// not answer, a new generation of channels begins, which leaves that server out until it can shake
+// hands again. If the new channels reach a server while the old probe still waits, the fault is not
+// the link's. Older calls that have fallen silent are then cancelled, and so tried again.
 #pragma once
 
 #include <atomic>

@@ -64,8 +64,8 @@ absl::Status ReadIdentity(const TlsFiles& files, TlsTexts& texts) {
     usable = usable && SSL_CTX_add1_chain_cert(context.get(), chain[i].get()) == 1;
   }
   if (!usable) {
-    return Invalid("OpenSSL refuses the certificate '", files.cert, "': ",
-                   absl::NullSafeStringView(ERR_reason_error_string(ERR_peek_last_error())));
+    return Invalid("OpenSSL refuses the certificate '", files.cert,
+                   "': ", absl::NullSafeStringView(ERR_reason_error_string(ERR_peek_last_error())));
   }
   texts.valid_from = TimeOf(X509_get0_notBefore(chain[0].get()));
   texts.valid_until = TimeOf(X509_get0_notAfter(chain[0].get()));
@@ -77,8 +77,9 @@ absl::Status ReadIdentity(const TlsFiles& files, TlsTexts& texts) {
 absl::Status TlsTexts::CheckDates(const std::string& path) const {
   const absl::Time now = absl::Now();
   if (valid_from <= now && now <= valid_until) return absl::OkStatus();
-  return Invalid("the certificate '", path, now < valid_from ? "' is not valid until " : "' expired at ",
-                 absl::FormatTime(now < valid_from ? valid_from : valid_until, absl::UTCTimeZone()));
+  return Invalid(
+      "the certificate '", path, now < valid_from ? "' is not valid until " : "' expired at ",
+      absl::FormatTime(now < valid_from ? valid_from : valid_until, absl::UTCTimeZone()));
 }
 
 absl::StatusOr<TlsTexts> ReadTls(const TlsFiles& files) {

@@ -74,8 +74,8 @@ absl::StatusOr<Descriptor> ListenLocal(const std::string& path, int type) {
   QUANTD_RETURN_IF_ERROR(ClaimSocketPath(path));
   QUANTD_ASSIGN_OR_RETURN(const Address address, AddressOf(path));
   Descriptor listener(socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  if (bind(listener.get(), address.get(), sizeof(address)) != 0 ||
-      chmod(path.c_str(), 0660) != 0 || listen(listener.get(), SOMAXCONN) != 0) {
+  if (bind(listener.get(), address.get(), sizeof(address)) != 0 || chmod(path.c_str(), 0660) != 0 ||
+      listen(listener.get(), SOMAXCONN) != 0) {
     return SocketError("cannot listen on '" + path + "'");
   }
   return listener;

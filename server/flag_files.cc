@@ -18,7 +18,8 @@ absl::StatusOr<std::vector<std::string>> LinesOf(const std::string& path) {
   for (absl::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"))) {
     line = absl::StripAsciiWhitespace(line);
     if (line.empty() || line.front() == '#') continue;
-    if (line.front() != '-') return Invalid("'", path, "' has a line that is no flag: ", Quoted(line));
+    if (line.front() != '-')
+      return Invalid("'", path, "' has a line that is no flag: ", Quoted(line));
     lines.emplace_back(line);
   }
   return lines;
@@ -28,7 +29,8 @@ absl::Status Expand(const std::vector<std::string>& arguments, int depth,
                     std::vector<std::string>& out) {
   for (auto argument = arguments.begin(); argument != arguments.end(); ++argument) {
     absl::string_view paths = *argument;
-    const bool named = absl::ConsumePrefix(&paths, "--flagfile") || absl::ConsumePrefix(&paths, "-flagfile");
+    const bool named =
+        absl::ConsumePrefix(&paths, "--flagfile") || absl::ConsumePrefix(&paths, "-flagfile");
     if (named && paths.empty() && argument + 1 != arguments.end()) {
       paths = *++argument;
     } else if (!named || !absl::ConsumePrefix(&paths, "=")) {
@@ -46,7 +48,8 @@ absl::Status Expand(const std::vector<std::string>& arguments, int depth,
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::string>> ExpandFlagFiles(const std::vector<std::string>& arguments) {
+absl::StatusOr<std::vector<std::string>> ExpandFlagFiles(
+    const std::vector<std::string>& arguments) {
   std::vector<std::string> expanded;
   QUANTD_RETURN_IF_ERROR(Expand(arguments, 0, expanded));
   return expanded;

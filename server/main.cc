@@ -42,9 +42,8 @@ ABSL_FLAG(bool, portable_kernels, Defaults().engine.backend.portable_kernels,
 ABSL_FLAG(uint32_t, device_memory_mib, Defaults().engine.device_memory_bytes >> 20,
           "What operations may hold on each device; 0 for 90% of a GPU's free memory, or half of "
           "the host's");
-ABSL_FLAG(
-    uint32_t, reorder_mib, Defaults().engine.reorder_bytes >> 20,
-    "Payload that may wait outside the pool, over all calls");
+ABSL_FLAG(uint32_t, reorder_mib, Defaults().engine.reorder_bytes >> 20,
+          "Payload that may wait outside the pool, over all calls");
 ABSL_FLAG(uint32_t, max_queue, Defaults().engine.max_queue,
           "Operations that may wait for the pool");
 ABSL_FLAG(uint32_t, weights_mib, Defaults().engine.weights_bytes >> 20,

@@ -106,11 +106,11 @@ class CudaDriver : public Driver {
     cudaDeviceProp device{};
     QUANTD_RETURN_IF_ERROR(Select());
     QUANTD_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&device, ordinal_), "querying it"));
-    QUANTD_RETURN_IF_ERROR(Check(
-        cuda::QueryGpu(gpu_),
-        absl::StrCat("loading kernels for sm_", device.major, device.minor,
-                     ", which takes a build for it (QUANTD_CUDA_ARCHITECTURES) or driver ", kPtxDriver,
-                     " or later")));
+    QUANTD_RETURN_IF_ERROR(
+        Check(cuda::QueryGpu(gpu_),
+              absl::StrCat("loading kernels for sm_", device.major, device.minor,
+                           ", which takes a build for it (QUANTD_CUDA_ARCHITECTURES) or driver ",
+                           kPtxDriver, " or later")));
     gpu_.hopper &= !options.portable_kernels;
     sizer_ = cuda::Sizer(gpu_);
     for (Lane& lane : lanes_) {
@@ -128,7 +128,8 @@ class CudaDriver : public Driver {
     properties_ = {absl::StrCat("cuda:", ordinal_),
                    absl::StrCat(device.name, ", sm_", device.major, device.minor,
                                 gpu_.hopper ? "" : ", portable kernels"),
-                   static_cast<int>(lanes_.size()) - 1, static_cast<int64_t>(free_bytes / 10 * 9), true};
+                   static_cast<int>(lanes_.size()) - 1, static_cast<int64_t>(free_bytes / 10 * 9),
+                   true};
     return absl::OkStatus();
   }
 
@@ -275,12 +276,15 @@ bool DriverSeesNoGpu() {
 }
 
 absl::StatusOr<int> CountGpus() {
-  const auto name = [](int version) { return absl::StrCat(version / 1000, ".", version % 1000 / 10); };
+  const auto name = [](int version) {
+    return absl::StrCat(version / 1000, ".", version % 1000 / 10);
+  };
   const std::string need = absl::StrCat("this quantd, built with CUDA ", name(CUDART_VERSION),
                                         ", needs NVIDIA's driver ", kLeastDriver, " or later");
   int driver_version = 0;
   if (cudaDriverGetVersion(&driver_version) == cudaSuccess && driver_version == 0) {
-    if (!HasDeviceFile()) return absl::NotFoundError("no usable GPU: no NVIDIA driver is installed");
+    if (!HasDeviceFile())
+      return absl::NotFoundError("no usable GPU: no NVIDIA driver is installed");
     return absl::FailedPreconditionError(
         absl::StrCat("no usable GPU: there is one, but no libcuda.so.1; ", need));
   }
@@ -313,7 +317,8 @@ absl::StatusOr<Backend> OpenCudaBackend(const BackendOptions& options) {
     backend.drivers.push_back(std::move(driver));
   }
   if (backend.drivers.empty()) {
-    return absl::FailedPreconditionError(absl::StrCat("no usable GPU: ", absl::StrJoin(too_old, ", ")));
+    return absl::FailedPreconditionError(
+        absl::StrCat("no usable GPU: ", absl::StrJoin(too_old, ", ")));
   }
 
   QUANTD_ASSIGN_OR_RETURN(backend.pool_memory, AllocatePinned(options.pool_bytes));

@@ -65,11 +65,13 @@ void Device::CheckForHang(absl::Duration patience) {
   if (!properties_.can_hang) return;
   for (const auto& lane : running_since_) {
     const std::chrono::steady_clock::time_point since = lane;
-    if (since == kNotRunning || absl::FromChrono(std::chrono::steady_clock::now() - since) < patience) {
+    if (since == kNotRunning ||
+        absl::FromChrono(std::chrono::steady_clock::now() - since) < patience) {
       continue;
     }
-    Watch(absl::UnavailableError(absl::StrCat("a piece has not finished in ",
-                                              absl::FormatDuration(patience), " (--device_timeout)")))
+    Watch(
+        absl::UnavailableError(absl::StrCat("a piece has not finished in ",
+                                            absl::FormatDuration(patience), " (--device_timeout)")))
         .IgnoreError();
   }
 }

@@ -118,8 +118,8 @@ SlotPool::Slot SlotPool::Lease::Park(Slot slot, int64_t offset, int64_t bytes) {
   lock.Reacquire();
   ++account_->held;
   lock.Release();
-  return {copy->data(), [pool = pool_, owner = account_, held = std::pair(copy, claim)](
-                            uint8_t* /*bytes*/) mutable {
+  return {copy->data(), [pool = pool_, owner = account_,
+                         held = std::pair(copy, claim)](uint8_t* /*bytes*/) mutable {
             held = {};
             pool->GiveBack(*owner, nullptr);
           }};

@@ -162,8 +162,8 @@ Engine::Started Engine::StartPipeline(size_t number, const Program& program,
 }
 
 Room::Terms Engine::TermsFor(size_t device) {
-  return {*weights_, *devices_[device], device, advances_[device], pool_->slot_bytes(),
-          options_.earnest_bytes};
+  return {*weights_,         *devices_[device],   device,
+          advances_[device], pool_->slot_bytes(), options_.earnest_bytes};
 }
 
 absl::Status Engine::Admit(const Signature& signature, const Request& request,

@@ -10,10 +10,10 @@
 
 namespace quantd::server {
 
-// A header proves nothing, so it takes nothing. Once a slot's worth has come, the operation may have
-// its memory as an *advance*, which evicts no weights and comes from a budget that leaves most memory
-// to others. Without an advance its input waits on the host, until all that the first piece needs is
-// there, or so much that the client is evidently in earnest.
+// A header proves nothing, so it takes nothing. Once a slot's worth has come, the operation may
+// have its memory as an *advance*, which evicts no weights and comes from a budget that leaves most
+// memory to others. Without an advance its input waits on the host, until all that the first piece
+// needs is there, or so much that the client is evidently in earnest.
 class Room {
  public:
   struct Terms {

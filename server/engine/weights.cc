@@ -37,9 +37,9 @@ absl::StatusOr<std::shared_ptr<Weights>> WeightStore::Prepare(size_t device, Wei
   if (layout.bytes <= budget.limit()) {
     return std::make_shared<Weights>(std::move(layout), device, budget);
   }
-  return Permanent(absl::ResourceExhaustedError(
-      absl::StrCat("the weights need ", layout.bytes, " bytes on ", devices_[device]->properties().id,
-                   ", but the limit is ", budget.limit(), " (--weights_mib)")));
+  return Permanent(absl::ResourceExhaustedError(absl::StrCat(
+      "the weights need ", layout.bytes, " bytes on ", devices_[device]->properties().id,
+      ", but the limit is ", budget.limit(), " (--weights_mib)")));
 }
 
 bool WeightStore::CouldFit(size_t device, const Budget& budget, int64_t bytes) const {

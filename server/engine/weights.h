@@ -61,7 +61,8 @@ class WeightStore {
   // Device::Allocate, at the cost of idle weights if need be.
   absl::StatusOr<std::shared_ptr<uint8_t>> Allocate(size_t device, int64_t bytes);
 
-  // Returns the copy that the handle now names. Idle weights make room, unless it is an earlier one.
+  // Returns the copy that the handle now names. Idle weights make room, unless it is an earlier
+  // one.
   absl::StatusOr<std::shared_ptr<const Weights>> Publish(const std::string& handle,
                                                          std::shared_ptr<Weights> weights);
   // Null if there are none on a device that is in service. Only Find counts as a lookup.

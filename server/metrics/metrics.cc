@@ -81,7 +81,8 @@ class Metrics::Families {
     raise(turned_away_, around.connections_turned_away);
     raise(displaced_, around.calls_displaced);
     raise(log_dropped_, around.log_lines_dropped);
-    for (const auto& [files, ok] : around.reloads) set(reload_ok_.Add({{"files", files}}), ok ? 1 : 0);
+    for (const auto& [files, ok] : around.reloads)
+      set(reload_ok_.Add({{"files", files}}), ok ? 1 : 0);
     if (around.certificate_expiry) {
       set(expiry_.Add({}), absl::ToUnixSeconds(*around.certificate_expiry));
     }
@@ -138,7 +139,8 @@ class Metrics::Families {
       AddCounter("connections_turned_away_total", "New or unused connections closed at the limit.")
           .Add({});
   Counter& displaced_ =
-      AddCounter("calls_displaced_total", "Idle or stalled streams closed to admit a call.").Add({});
+      AddCounter("calls_displaced_total", "Idle or stalled streams closed to admit a call.")
+          .Add({});
   Counter& log_dropped_ =
       AddCounter("log_lines_dropped_total", "Lines lost because the log was not read.").Add({});
   Family<Gauge>& reload_ok_ =

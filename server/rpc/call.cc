@@ -96,7 +96,8 @@ absl::StatusOr<Clock::time_point> Call::AwaitIdle(bool holds_memory) {
         absl::StrCat("the stream was idle for ", absl::FormatDuration(limit), " (--idle_timeout)"));
   }
   if (InTheWay(holds_memory)) {
-    return absl::UnavailableError("the stream was idle, and kept weights that others need room for");
+    return absl::UnavailableError(
+        "the stream was idle, and kept weights that others need room for");
   }
   ticket_.seat->spare_from = After(patience_.since(), kMoment);
   return patience_.NextLook(holds_memory ? std::min(limit - waited, short_timeout() / 3)
@@ -135,8 +136,8 @@ absl::StatusCode Call::Finish(const absl::Status& status) {
   return End(status);
 }
 
-// Not even a cancel ends a write that lies in the socket of a frozen client. Every other call on that
-// connection is stuck behind it too.
+// Not even a cancel ends a write that lies in the socket of a frozen client. Every other call on
+// that connection is stuck behind it too.
 absl::StatusCode Call::End(const absl::Status& status) {
   Restart();
   return stream_.Finish(status, [&] {

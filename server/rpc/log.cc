@@ -86,8 +86,8 @@ absl::Status ConfigureLog(const std::string& format, const std::string& level) {
   Settings& settings = TheSettings();
   settings.json = format == "json";
   settings.logger->set_pattern(settings.json ? R"({"time":"%Y-%m-%dT%H:%M:%S.%fZ","level":"%l",%v})"
-                                            : "%Y-%m-%dT%H:%M:%S.%eZ %l: %v",
-                              spdlog::pattern_time_type::utc);
+                                             : "%Y-%m-%dT%H:%M:%S.%eZ %l: %v",
+                               spdlog::pattern_time_type::utc);
   const auto* name = std::find(kLevelNames.begin(), kLevelNames.end(), level);
   if (name == kLevelNames.end()) {
     return Invalid("--log_level is ", Quoted(level), "; it must be debug, info, warning or error");

@@ -62,7 +62,9 @@ int64_t DescriptorLimit() {
 
 class GrpcServer : public Server {
  public:
-  explicit GrpcServer(ServerOptions options) : options_(std::move(options)), entrance_(std::min(options_.max_connections, descriptors_ / 2)) {}
+  explicit GrpcServer(ServerOptions options)
+      : options_(std::move(options)),
+        entrance_(std::min(options_.max_connections, descriptors_ / 2)) {}
 
   ~GrpcServer() override {
     if (server_ == nullptr) return;
@@ -110,10 +112,11 @@ class GrpcServer : public Server {
     StartUpkeep();
     if (!options_.metrics_listen.empty()) {
       QUANTD_ASSIGN_OR_RETURN(
-          http_, HttpEndpoint::Listen(options_.metrics_listen, std::min<int64_t>(descriptors_ / 16, 256),
-                                      {.metrics = [this] { return metrics_->Text(Surroundings()); },
-                                       .live = [this] { return Live(); },
-                                       .ready = [this] { return Ready(); }}));
+          http_,
+          HttpEndpoint::Listen(options_.metrics_listen, std::min<int64_t>(descriptors_ / 16, 256),
+                               {.metrics = [this] { return metrics_->Text(Surroundings()); },
+                                .live = [this] { return Live(); },
+                                .ready = [this] { return Ready(); }}));
     }
     QUANTD_RETURN_IF_ERROR(Listen());
     server_->GetHealthCheckService()->SetServingStatus(v1::Quantizer::service_full_name(), true);

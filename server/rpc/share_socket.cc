@@ -19,7 +19,8 @@ constexpr std::chrono::seconds kPatience(5);
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ShareSocket>> ShareSocket::Listen(const std::string& path,
-                                                                 Regions& regions, Tokens& tokens, int64_t max_connections) {
+                                                                 Regions& regions, Tokens& tokens,
+                                                                 int64_t max_connections) {
   std::unique_ptr<ShareSocket> socket(new ShareSocket(path, regions, tokens, max_connections));
   QUANTD_ASSIGN_OR_RETURN(socket->listener_, ListenLocal(path, SOCK_SEQPACKET));
   socket->stop_ = Descriptor(eventfd(0, EFD_CLOEXEC));

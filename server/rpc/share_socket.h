@@ -19,7 +19,7 @@ class ShareSocket {
  public:
   static absl::StatusOr<std::unique_ptr<ShareSocket>> Listen(const std::string& path,
                                                              Regions& regions, Tokens& tokens,
- int64_t max_connections);
+                                                             int64_t max_connections);
   ~ShareSocket();
   ShareSocket(const ShareSocket&) = delete;
   ShareSocket& operator=(const ShareSocket&) = delete;
@@ -33,7 +33,10 @@ class ShareSocket {
   };
 
   ShareSocket(std::string path, Regions& regions, Tokens& tokens, int64_t max_connections)
-      : path_(std::move(path)), regions_(regions), tokens_(tokens), max_connections_(max_connections) {}
+      : path_(std::move(path)),
+        regions_(regions),
+        tokens_(tokens),
+        max_connections_(max_connections) {}
 
   void Serve();
   void Accept();

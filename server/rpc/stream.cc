@@ -89,7 +89,8 @@ void Stream::Wait(Clock::time_point until, bool eager) {
   }
 }
 
-absl::StatusCode Stream::Finish(const absl::Status& status, const std::function<Clock::time_point()>& meanwhile) {
+absl::StatusCode Stream::Finish(const absl::Status& status,
+                                const std::function<Clock::time_point()>& meanwhile) {
   while (writing_) Wait(meanwhile());
   writing_ = true;
   if (IsPermanent(status)) context_.AddTrailingMetadata(wire::kPushbackHeader, "-1");

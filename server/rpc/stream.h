@@ -57,8 +57,8 @@ class Stream {
   // It is `eager` where that is likely to be within microseconds.
   void Wait(Clock::time_point until = Clock::time_point::max(), bool eager = false);
 
-  // Sends the status and waits for the call's end. Returns the code that the client saw. `meanwhile`
-  // is called before each wait, and says until when.
+  // Sends the status and waits for the call's end. Returns the code that the client saw.
+  // `meanwhile` is called before each wait, and says until when.
   absl::StatusCode Finish(const absl::Status& status,
                           const std::function<Clock::time_point()>& meanwhile);
 

@@ -130,7 +130,8 @@ TEST(Replicas, AFrozenOneGetsNoNewCallsAfterFiveSeconds) {
   absl::SleepFor(absl::Seconds(5));
   for (int i = 0; i < 8; ++i) {
     const CallOptions call{.deadline = absl::Now() + absl::Seconds(10)};
-    EXPECT_TRUE(client.Quantize(row, Nf4{}, call).ok() && client.Matmul(weights, row, {}, call).ok());
+    EXPECT_TRUE(client.Quantize(row, Nf4{}, call).ok() &&
+                client.Matmul(weights, row, {}, call).ok());
   }
 }
 

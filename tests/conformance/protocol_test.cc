@@ -160,8 +160,9 @@ TEST_P(ProtocolTest, HeadersThatCannotBeServed) {
   EXPECT_TRUE(RefusesHeader(
       [&](Info& info) { affine(info)->set_recipe(static_cast<v1::Affine::Recipe>(257)); },
       "recipe has the unknown value 257"));
-  EXPECT_TRUE(RefusesHeader([&](Info& info) { ASSERT_TRUE(affine(info)->MergeFromString("\x78\x01")); },
-                            "a parameter that this server does not know"));
+  EXPECT_TRUE(
+      RefusesHeader([&](Info& info) { ASSERT_TRUE(affine(info)->MergeFromString("\x78\x01")); },
+                    "a parameter that this server does not know"));
   EXPECT_TRUE(RefusesHeader([](Info& info) { info.clear_scheme(); }, "scheme is not set"));
   EXPECT_TRUE(RefusesHeader([](Info& info) { info.mutable_scheme()->mutable_awq(); },
                             "awq: the first dimension of shape [4, 64]"));

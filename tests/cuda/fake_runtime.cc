@@ -96,7 +96,9 @@ void __cudaPopCallConfiguration() { std::abort(); }
 void __cudaGetKernel() { std::abort(); }
 void __cudaLaunchKernel() { std::abort(); }
 #else
-cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) { std::abort(); }
+cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) {
+  std::abort();
+}
 #endif
 
 const char* cudaGetErrorName(cudaError_t) { return "fake"; }
@@ -109,7 +111,8 @@ cudaError_t cudaDriverGetVersion(int* version) {
 }
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = static_cast<int>(TheMachine().gpus.size());
-  if (TheMachine().driver_version / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
+  if (TheMachine().driver_version / 1000 < CUDART_VERSION / 1000)
+    return cudaErrorInsufficientDriver;
   return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
 }
 cudaError_t cudaGetDevice(int* device) {
@@ -145,7 +148,9 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsig
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) { return Create(stream); }
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
+  return Create(stream);
+}
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return Destroy(stream); }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   if (const cudaError_t error = Use("stream", stream)) return error;
@@ -200,7 +205,8 @@ cudaError_t cudaHostUnregister(void*) { return cudaSuccess; }
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
   if (const cudaError_t error = Use("stream", stream)) return error;
-  if (const cudaError_t error = Use("allocation", kind == cudaMemcpyHostToDevice ? to : from, bytes)) {
+  if (const cudaError_t error =
+          Use("allocation", kind == cudaMemcpyHostToDevice ? to : from, bytes)) {
     return error;
   }
   std::memcpy(to, from, bytes);

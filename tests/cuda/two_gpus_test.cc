@@ -44,7 +44,8 @@ class FakeGpuTest : public testing::Test {
         EXPECT_NE(Must(client.MatmulInto(weights[0], x, AsMutableBytes(y))).device,
                   Must(client.MatmulInto(weights[1], x, AsMutableBytes(y))).device);
       }
-      auto beside = std::async(std::launch::async, [&] { return client.Quantize(values, Spec(spec)); });
+      auto beside =
+          std::async(std::launch::async, [&] { return client.Quantize(values, Spec(spec)); });
       Must(client.Dequantize(weights[0].tensor()));
       Must(beside.get());
     }
@@ -68,7 +69,8 @@ TEST_F(FakeGpuTest, EachOfTwoAlikeGetsItsOwnKernelAttributes) {
 
 TEST_F(FakeGpuTest, ASmallerOneWithoutMemoryPoolsServesBesideAHopper) {
   ASSERT_TRUE(Start({.gpus = {{}, {89, 99 << 10, false}}}).ok());
-  EXPECT_EQ(Must(server_->client().GetInfo()).devices[1].description, "Fake, sm_89, portable kernels");
+  EXPECT_EQ(Must(server_->client().GetInfo()).devices[1].description,
+            "Fake, sm_89, portable kernels");
   WorkOnBoth();
   EXPECT_GT(TheMachine().gpus[1].large_launches, 0);
   EXPECT_EQ(TheMachine().gpus[1].pool_allocations, 0);
@@ -84,9 +86,8 @@ TEST_F(FakeGpuTest, TheLossOfMpsTakesEachDeviceOutAndThenFailsLiveness) {
       TheMachine().gpus[device].failure =
           device == 0 ? cudaErrorMpsRpcFailure : cudaErrorMpsClientTerminated;
     }
-    EXPECT_TRUE(Eventually([&] {
-      return absl::IsUnavailable(server_->client().Quantize(values, Nf4{}).status());
-    }));
+    EXPECT_TRUE(Eventually(
+        [&] { return absl::IsUnavailable(server_->client().Quantize(values, Nf4{}).status()); }));
     EXPECT_EQ(server_->client().Quantize(values, Nf4{}).ok(), device == 0);
   }
   EXPECT_EQ(HttpGet(server_->metrics_port(), "/livez").first, 503);

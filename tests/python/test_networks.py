@@ -69,8 +69,10 @@ def test_a_frozen_replica_gets_no_new_calls_and_its_calls_move(tmp_path):
         assert all(np.array_equal(moved[name], plain[name]) for name in plain)
 
         frozen.thaw()
-        before = frozen.total("quantd_calls_total{rpc=\"GetInfo\"")
-        eventually(lambda: idle.info() and frozen.total('quantd_calls_total{rpc="GetInfo"') > before)
+        before = frozen.total('quantd_calls_total{rpc="GetInfo"')
+        eventually(
+            lambda: idle.info() and frozen.total('quantd_calls_total{rpc="GetInfo"') > before
+        )
 
 
 def test_a_lone_server_that_pauses_keeps_its_calls():
@@ -111,7 +113,10 @@ def test_a_client_that_was_suspended_tries_again(tmp_path, language):
 
 @pytest.mark.parametrize("end", ["--stall_timeout=500ms", "--drain_timeout=500ms"])
 def test_a_client_that_freezes_with_replies_in_its_socket_is_let_go(end):
-    with Server("--stall_timeout=1h", end) as server, slow_link(server.address, 30 << 20) as address:
+    with (
+        Server("--stall_timeout=1h", end) as server,
+        slow_link(server.address, 30 << 20) as address,
+    ):
         program = f"""
 parts = {{'codes': np.zeros(1 << 24, 'B'), 'absmax': np.ones(1 << 19, 'f')}}
 quantd.Client('{address}').dequantize(quantd.QuantizedTensor('nf4', 'f32', (1 << 25,), parts))"""
@@ -168,7 +173,9 @@ def test_quantctl_ends_with_input_in_a_frozen_servers_socket(tmp_path, end):
     with Server() as server, slow_link(server.address, 100 << 20) as address:
         flags = ["--timeout=2"] if end == "timeout" else []
         interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-        with Process(*quantize_file(address, tmp_path, "out", *flags), preexec_fn=interruptible) as job:
+        with Process(
+            *quantize_file(address, tmp_path, "out", *flags), preexec_fn=interruptible
+        ) as job:
             job.wait_for(lambda: server.total('quantd_open_calls{rpc="Quantize"}') > 1)
             server.freeze()
             if end == "ctrl-c":

@@ -198,7 +198,10 @@ def test_flag_files_as_people_save_them(tmp_path, ending, encoding):
 
     save("inner", "--max_queue=7", "")
     save("flags", "--log_format=text", "# Limits", f"--flagfile={tmp_path}/inner", "--max_calls=9")
-    with Server("--flagfile", tmp_path / "flags") as server, quantd.Client(server.address) as client:
+    with (
+        Server("--flagfile", tmp_path / "flags") as server,
+        quantd.Client(server.address) as client,
+    ):
         limits = client.info().limits
     assert (limits["max_queue"], limits["max_calls"]) == (7, 9)
 

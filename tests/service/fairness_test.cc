@@ -24,7 +24,8 @@ class FairnessTest : public GatedTest {
     return {Spec("fp8:scale=channel"), {DType::kF16, {rows, 4096}}};
   }
   QuantizedTensor NewMatrix(int64_t rows) {
-    return Must(Reference().Quantize(Gaussian(DType::kF16, {rows, 4096}, random_), Matrix(0).scheme));
+    return Must(
+        Reference().Quantize(Gaussian(DType::kF16, {rows, 4096}, random_), Matrix(0).scheme));
   }
   void FillCache() {
     while (Stats().evictions == 0) Must(server_->client().PutWeights(NewMatrix(128)));
@@ -57,7 +58,8 @@ TEST_F(FairnessTest, ClientsThatReadNothingLeaveAQuarterOfThePool) {
   narrow.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   const auto channel =
       grpc::CreateCustomChannel(server_->address(), grpc::InsecureChannelCredentials(), narrow);
-  const QuantizedTensor quantized = Must(Reference().Quantize(Gaussian(DType::kF32, {256, 1024}, random_), Nf4{}));
+  const QuantizedTensor quantized =
+      Must(Reference().Quantize(Gaussian(DType::kF32, {256, 1024}, random_), Nf4{}));
   v1::DequantizeRequest request = RequestFor(DequantizeOp{quantized.info});
   for (const auto& [name, bytes] : quantized.parts) AddChunk(request, name, 0, bytes);
   std::list<Manual<v1::DequantizeRequest>> deaf;
@@ -156,7 +158,8 @@ TEST_F(FairnessTest, WeightsThatAreInUseCanBePutAgain) {
     Start();
     const Weights weights = Must(server_->client().PutWeights(matrix));
     Manual<v1::MatmulRequest> busy(ChannelTo(*server_));
-    ASSERT_TRUE(busy.Begin(RequestFor(ResidentMatmulOp{weights.handle(), {DType::kF16, {1, 4096}}})));
+    ASSERT_TRUE(
+        busy.Begin(RequestFor(ResidentMatmulOp{weights.handle(), {DType::kF16, {1, 4096}}})));
     EXPECT_EQ(Must(server_->client().PutWeights(matrix)).handle(), weights.handle());
     EXPECT_EQ(Stats().evictions, 0);
     EXPECT_TRUE(absl::IsResourceExhausted(server_->client().PutWeights(NewMatrix(768)).status()));

@@ -268,7 +268,12 @@ class Client:
         )
 
     def _multiply(
-        self, stream: MatmulStream, attempt: Attempt, weights: Weights, operation: Operation, call: Call
+        self,
+        stream: MatmulStream,
+        attempt: Attempt,
+        weights: Weights,
+        operation: Operation,
+        call: Call,
     ) -> Outcome:
         """After a miss, puts the weights on the same stream, and so on the same replica."""
         for misses in range(_MOST_MISSES):

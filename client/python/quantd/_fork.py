@@ -63,4 +63,6 @@ class _Gate:
 
 
 GATE = _Gate()
-os.register_at_fork(before=GATE.before, after_in_parent=GATE.in_parent, after_in_child=GATE.in_child)
+os.register_at_fork(
+    before=GATE.before, after_in_parent=GATE.in_parent, after_in_child=GATE.in_child
+)

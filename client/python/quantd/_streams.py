@@ -77,7 +77,12 @@ def _open(
 
 
 def run_alone(
-    channel: grpc.Channel, rpc: str, operation: Operation, headers: Headers, attempt: Attempt, left: float | None
+    channel: grpc.Channel,
+    rpc: str,
+    operation: Operation,
+    headers: Headers,
+    attempt: Attempt,
+    left: float | None,
 ) -> Outcome:
     call = attempt.follow(_open(channel, rpc, attempt.hearing(operation.messages()), headers, left))
     try:
