@@ -63,8 +63,9 @@ absl::StatusOr<std::string> Region::Handle(const std::string& socket_path, const
   QUANTD_RETURN_IF_ERROR(SendPacket(*socket, request.SerializeAsString(), memory_.get()));
   for (const absl::Time asked = absl::Now(); !Readable(*socket, kTick);) {
     QUANTD_RETURN_IF_ERROR(CheckWanted(call));
-    if (absl::Now() - asked > kPatience)
+    if (absl::Now() - asked > kPatience) {
       return absl::UnavailableError("the server does not answer");
+    }
   }
   QUANTD_ASSIGN_OR_RETURN(const Packet packet, ReceivePacket(*socket));
   v1::ShareResponse reply;

@@ -123,8 +123,9 @@ bool Watch::Rest() {
 void Watch::GiveUpSilent() {
   const Lock lock(mutex_);
   for (Attempt* attempt : attempts_) {
-    if (attempt->generation_ > condemned_ || Clock::now() - attempt->heard_.load() < kPeriod)
+    if (attempt->generation_ > condemned_ || Clock::now() - attempt->heard_.load() < kPeriod) {
       continue;
+    }
     if (!attempt->given_up_.exchange(true)) attempt->cancel_();
   }
 }

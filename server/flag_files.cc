@@ -18,8 +18,9 @@ absl::StatusOr<std::vector<std::string>> LinesOf(const std::string& path) {
   for (absl::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"))) {
     line = absl::StripAsciiWhitespace(line);
     if (line.empty() || line.front() == '#') continue;
-    if (line.front() != '-')
+    if (line.front() != '-') {
       return Invalid("'", path, "' has a line that is no flag: ", Quoted(line));
+    }
     lines.emplace_back(line);
   }
   return lines;

@@ -283,8 +283,9 @@ absl::StatusOr<int> CountGpus() {
                                         ", needs NVIDIA's driver ", kLeastDriver, " or later");
   int driver_version = 0;
   if (cudaDriverGetVersion(&driver_version) == cudaSuccess && driver_version == 0) {
-    if (!HasDeviceFile())
+    if (!HasDeviceFile()) {
       return absl::NotFoundError("no usable GPU: no NVIDIA driver is installed");
+    }
     return absl::FailedPreconditionError(
         absl::StrCat("no usable GPU: there is one, but no libcuda.so.1; ", need));
   }

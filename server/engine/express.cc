@@ -35,10 +35,12 @@ struct SlotLayout {
 
   ops::Bindings Bind(const ops::Operands& operands, uint8_t* mirror) const {
     ops::Bindings at;
-    for (size_t i = 0; i < inputs.size(); ++i)
+    for (size_t i = 0; i < inputs.size(); ++i) {
       at.Set(operands.inputs[i].part.name, mirror + inputs[i]);
-    for (size_t i = 0; i < outputs.size(); ++i)
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) {
       at.Set(operands.outputs[i].part.name, mirror + outputs[i]);
+    }
     return at;
   }
 

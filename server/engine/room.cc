@@ -6,8 +6,9 @@ namespace quantd::server {
 
 absl::Status Room::Update(int64_t arrived, int64_t expected) {
   if (arrived == expected) advance_ = nullptr;
-  if (taken() || (arrived < expected && arrived < terms_.least_for_advance))
+  if (taken() || (arrived < expected && arrived < terms_.least_for_advance)) {
     return absl::OkStatus();
+  }
   if (arrived == expected || arrived >= terms_.earnest_bytes) return Take(true);
   auto advance = std::make_unique<Budget::Claim>(terms_.advances);
   if (!vacant() || !advance->Resize(bytes())) return absl::OkStatus();

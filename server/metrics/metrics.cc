@@ -81,8 +81,9 @@ class Metrics::Families {
     raise(turned_away_, around.connections_turned_away);
     raise(displaced_, around.calls_displaced);
     raise(log_dropped_, around.log_lines_dropped);
-    for (const auto& [files, ok] : around.reloads)
+    for (const auto& [files, ok] : around.reloads) {
       set(reload_ok_.Add({{"files", files}}), ok ? 1 : 0);
+    }
     if (around.certificate_expiry) {
       set(expiry_.Add({}), absl::ToUnixSeconds(*around.certificate_expiry));
     }

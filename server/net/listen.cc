@@ -63,8 +63,9 @@ absl::StatusOr<Listening> ListenOn(const std::string& host, int port) {
   std::set<std::string> seen;
   int error = 0;
   for (const addrinfo* one = found; one != nullptr; one = one->ai_next) {
-    if (!seen.emplace(reinterpret_cast<const char*>(one->ai_addr), one->ai_addrlen).second)
+    if (!seen.emplace(reinterpret_cast<const char*>(one->ai_addr), one->ai_addrlen).second) {
       continue;
+    }
     Descriptor listener(socket(one->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     if (Bind(listener, *one, listening.port)) {
       listening.port = EndOf(listener.get(), getsockname).port;

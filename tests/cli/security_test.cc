@@ -41,8 +41,9 @@ class SecurityTest : public ProgramTest {
   absl::Status TryTls(const std::string& ca, const std::string& identity = "",
                       const std::string& name = "localhost") const {
     TlsOptions tls{Path(ca + ".crt"), "", "", name};
-    if (!identity.empty())
+    if (!identity.empty()) {
       tls = {tls.ca_file, Path(identity + ".crt"), Path(identity + ".key"), name};
+    }
     return Try(Connect({.tls = tls}));
   }
 

@@ -111,8 +111,9 @@ cudaError_t cudaDriverGetVersion(int* version) {
 }
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = static_cast<int>(TheMachine().gpus.size());
-  if (TheMachine().driver_version / 1000 < CUDART_VERSION / 1000)
+  if (TheMachine().driver_version / 1000 < CUDART_VERSION / 1000) {
     return cudaErrorInsufficientDriver;
+  }
   return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
 }
 cudaError_t cudaGetDevice(int* device) {

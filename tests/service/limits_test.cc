@@ -101,8 +101,9 @@ TEST_F(LimitsTest, AClientThatWritesAGigabyteBeforeItReadsIsToldWhy) {
   Open();
   Stream greedy(ChannelTo(*server_));
   std::thread writer([&] {
-    for (bool open = greedy.Begin(gigabyte_); open && greedy.sent() < 1 << 30;)
+    for (bool open = greedy.Begin(gigabyte_); open && greedy.sent() < 1 << 30;) {
       open = greedy.Send("values", 1 << 20);
+    }
   });
   for (int i = 0; i < 20; ++i) EXPECT_TRUE(Call(large_).get().ok());
   writer.join();
@@ -115,8 +116,9 @@ TEST_F(LimitsTest, AClientThatNeverReadsIsCutOff) {
   StartWithMetrics();
   Open();
   Stream deaf(ChannelTo(*server_));
-  for (bool open = deaf.Begin(gigabyte_); open && deaf.sent() < 64 << 20;)
+  for (bool open = deaf.Begin(gigabyte_); open && deaf.sent() < 64 << 20;) {
     open = deaf.Send("values", 1 << 20);
+  }
   EXPECT_TRUE(Reads(R"(quantd_calls_total{rpc="Quantize",status="DEADLINE_EXCEEDED"})", 1));
   EXPECT_FALSE(deaf.End().ok());
   EXPECT_TRUE(AtRest());

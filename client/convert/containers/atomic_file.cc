@@ -90,8 +90,9 @@ absl::Status AtomicFile::Read(int64_t offset, MutableByteView out) const {
   while (!out.empty()) {
     const ssize_t count = pread(descriptor_, out.data(), out.size(), offset);
     if (count < 0) return FileError("read back", path_);
-    if (count == 0)
+    if (count == 0) {
       return absl::DataLossError(absl::StrCat("'", path_, "' is shorter than written"));
+    }
     out.remove_prefix(count);
     offset += count;
   }
