@@ -28,7 +28,7 @@ spec:
       startupProbe:
         httpGet: {path: /readyz, port: 9464}
         periodSeconds: 2
-        failureThreshold: 90
+        failureThreshold: 300
       livenessProbe:
         httpGet: {path: /livez, port: 9464}
         timeoutSeconds: 5

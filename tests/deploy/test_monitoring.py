@@ -8,10 +8,36 @@ import urllib.parse
 import numpy as np
 import pytest
 import yaml
-from programs import ROOT, Process, eventually, free_port, get, run
+from programs import ROOT, Process, Server, eventually, free_port, get, issue, run
+
+import quantd
 
 FILES = ROOT / "deploy/helm/quantd/files"
 RULES = yaml.safe_load((FILES / "alerts.yaml").read_text())["groups"][0]["rules"]
+
+
+@pytest.fixture(scope="module")
+def secrets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("secrets")
+    issue(folder, "server", "ca")
+    (folder / "tokens").write_text("secret")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(secrets):
+    """With TLS and tokens, which have metrics of their own."""
+    flags = ["--tls_cert=server.crt", "--tls_key=server.key", "--token_file=tokens"]
+    with Server(*flags, cwd=secrets) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def client(server, secrets):
+    address = server.address.replace("127.0.0.1", "localhost")
+    tls = quantd.Tls(ca_file=secrets / "ca.crt")
+    with quantd.Client(address, tls=tls, token="secret") as connected:
+        yield connected
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +116,9 @@ def test_every_alert_fires_on_its_trouble(tmp_path):
         'quantd_phase_seconds_bucket{phase="queue",le="+Inf"}': rising,
         'quantd_weights_lookups_total{result="miss"}': rising,
         "quantd_weights_evictions_total{}": rising,
+        'quantd_reload_ok{files="tls"}': "0x30",
+        "quantd_certificate_expiry_timestamp_seconds{}": "86400x30",
+        "quantd_connections_turned_away_total{}": rising,
     }
     firing = [{"labels": f'{{alertname="{rule["alert"]}"}}', "value": 1} for rule in RULES]
     check = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "30m"}

@@ -41,3 +41,17 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} keeps getting calls without a valid token"}
+      - alert: QuantdReloadFailing
+        expr: quantd_reload_ok == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} has faulty {{ $labels.files }} files"}
+      - alert: QuantdCertificateExpiring
+        expr: quantd_certificate_expiry_timestamp_seconds - time() < 3 * 86400
+        labels: {severity: warning}
+        annotations: {summary: "The certificate of {{ $labels.instance }} expires within 3 days"}
+      - alert: QuantdConnectionsFull
+        expr: rate(quantd_connections_turned_away_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} keeps closing connections at its limit"}

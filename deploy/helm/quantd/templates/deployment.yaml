@@ -83,7 +83,8 @@ spec:
           startupProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 2
-            failureThreshold: 90
+            # A GPU that has no machine code in the image compiles every kernel first.
+            failureThreshold: 300
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 3
