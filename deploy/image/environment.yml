@@ -1,4 +1,4 @@
-# What the image is built with and runs on, from conda-forge. The CUDA toolkit is in the Dockerfile.
+# What the image is built with and runs on, from conda-forge. scripts/pinned adds the CUDA toolkit.
 channels: [conda-forge]
 dependencies:
   - cli11=2.7.2
@@ -11,6 +11,7 @@ dependencies:
   - libmicrohttpd=1.0.10
   - ninja=1.13
   - nlohmann_json=3.12.0
+  - patchelf
   - prometheus-cpp=1.3.0
   - spdlog=1.17.0
   - sysroot_linux-64=2.28
