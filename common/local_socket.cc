@@ -1,7 +1,9 @@
 #include "common/local_socket.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -36,6 +38,13 @@ absl::StatusOr<Address> AddressOf(const std::string& path) {
   }
   path.copy(address.local.sun_path, path.size());
   return address;
+}
+
+bool Poll(const Descriptor& socket, int16_t events, absl::Duration within) {
+  pollfd watched{socket.get(), events, 0};
+  timespec left = absl::ToTimespec(within);
+  // The system call, unlike its wrapper, counts the time down across interruptions.
+  return TEMP_FAILURE_RETRY(syscall(SYS_ppoll, &watched, 1, &left, nullptr, 0)) > 0;
 }
 
 // One message, with room for one descriptor.
@@ -131,6 +140,14 @@ absl::StatusOr<Packet> ReceivePacket(const Descriptor& socket) {
   }
   packet.bytes.resize(size);
   return packet;
+}
+
+bool Readable(const Descriptor& socket, absl::Duration within) {
+  return Poll(socket, POLLIN, within);
+}
+
+bool HasHungUp(const Descriptor& socket, absl::Duration within) {
+  return Poll(socket, POLLRDHUP, within);
 }
 
 }  // namespace quantd

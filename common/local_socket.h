@@ -50,5 +50,9 @@ struct Packet {
 absl::Status SendPacket(const Descriptor& socket, const std::string& bytes, int descriptor = -1);
 // UNAVAILABLE once the peer has gone.
 absl::StatusOr<Packet> ReceivePacket(const Descriptor& socket);
+// Whether a packet, or the connection's end, comes within that time.
+bool Readable(const Descriptor& socket, absl::Duration within);
+// Whether the peer has said, or says within that time, that it will send no more.
+bool HasHungUp(const Descriptor& socket, absl::Duration within = absl::ZeroDuration());
 
 }  // namespace quantd

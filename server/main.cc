@@ -50,6 +50,8 @@ ABSL_FLAG(uint32_t, weights_mib, Defaults().engine.weights_bytes >> 20,
           "The share of each device's memory for resident weights; 0 for three quarters");
 ABSL_FLAG(uint32_t, shared_memory_mib, Defaults().engine.shared_memory_bytes >> 20,
           "Memory that clients of --unix_socket may share with the server; 0 turns that off");
+ABSL_FLAG(bool, share_device_memory, false,
+          "Lets clients of --unix_socket on the same GPU share their memory there");
 ABSL_FLAG(uint32_t, max_tensor_mib, Defaults().engine.max_tensor_bytes >> 20,
           "The largest part that an operation may take or give");
 ABSL_FLAG(uint32_t, max_calls, Defaults().max_calls, "Calls that may be open at once");
@@ -82,6 +84,9 @@ ABSL_FLAG(std::string, log_level, "info", "debug, info, warning or error");
 namespace quantd::server {
 namespace {
 
+// Far more than a model has tensors.
+constexpr int64_t kSharedAllocations = 16384;
+
 int64_t Mebibytes(const absl::Flag<uint32_t>& flag) { return int64_t{absl::GetFlag(flag)} << 20; }
 
 ServerOptions OptionsFromFlags() {
@@ -112,7 +117,9 @@ ServerOptions OptionsFromFlags() {
                      .reorder_bytes = Mebibytes(FLAGS_reorder_mib),
                      .shared_memory_bytes = Mebibytes(FLAGS_shared_memory_mib),
                      .max_tensor_bytes = Mebibytes(FLAGS_max_tensor_mib),
-                     .max_queue = absl::GetFlag(FLAGS_max_queue)}};
+                     .max_queue = absl::GetFlag(FLAGS_max_queue),
+                     .shared_allocations =
+                         absl::GetFlag(FLAGS_share_device_memory) ? kSharedAllocations : 0}};
 }
 
 absl::StatusOr<Backend> OpenBackend(const std::string& name, const BackendOptions& options) {

@@ -1,6 +1,6 @@
 set(portable_sources
-  dequantize.cu matmul/dispatch.cu matmul/f32.cu matmul/general.cu matmul/int8.cu matmul/narrow.cu
-  matmul/packed.cu matmul/prepack.cu quantize.cu)
+  copy.cu dequantize.cu matmul/dispatch.cu matmul/f32.cu matmul/general.cu matmul/int8.cu
+  matmul/narrow.cu matmul/packed.cu matmul/prepack.cu quantize.cu)
 set(hopper_sources
   matmul/hopper_bf16.cu matmul/hopper_f16.cu matmul/hopper_int8.cu matmul/tensor_map.cu)
 if(NOT 90 IN_LIST QUANTD_GPUS)

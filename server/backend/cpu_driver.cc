@@ -58,7 +58,8 @@ class CpuDriver : public Driver {
     uint8_t* mirror = work.mirror != nullptr ? work.mirror : work.slot;
     phases.upload = Seconds([&] {
       if (mirror != work.slot) std::memcpy(mirror, work.slot, work.upload_end);
-      for (const DirectCopy& in : work.uploads) std::memcpy(mirror + in.offset, in.host, in.bytes);
+      for (const DirectCopy& in : work.uploads)
+        std::memcpy(mirror + in.offset, in.outside, in.bytes);
     });
     if (work.bind) {
       const ops::TaskList list = work.bind(mirror);
@@ -72,7 +73,7 @@ class CpuDriver : public Driver {
                     work.download_end - work.download_begin);
       }
       for (const DirectCopy& out : work.downloads) {
-        std::memcpy(out.host, mirror + out.offset, out.bytes);
+        std::memcpy(out.outside, mirror + out.offset, out.bytes);
       }
     });
     return phases;

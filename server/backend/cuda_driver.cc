@@ -1,14 +1,17 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
+#include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
 #include <array>
 #include <chrono>
+#include <cstring>
 #include <filesystem>
 
 #include "common/status.h"
+#include "kernels/cuda/copy.h"
 #include "kernels/cuda/kernels.h"
 #include "server/backend/driver.h"
 
@@ -87,6 +90,20 @@ absl::StatusOr<std::shared_ptr<uint8_t>> AllocatePinned(int64_t bytes) {
   return std::shared_ptr<uint8_t>(static_cast<uint8_t*>(memory), cudaFreeHost);
 }
 
+// What is mapped from this address on. The runtime has no call for it.
+int64_t BytesFrom(void* address) {
+  static const auto kRangeOf = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuMemGetAddressRange", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<PFN_cuMemGetAddressRange_v3020>(function);
+  }();
+  const auto start = reinterpret_cast<CUdeviceptr>(address);
+  CUdeviceptr base = 0;
+  size_t bytes = 0;
+  if (kRangeOf == nullptr || kRangeOf(&base, &bytes, start) != CUDA_SUCCESS) return 0;
+  return static_cast<int64_t>(base + bytes - start);
+}
+
 using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 
 // A stream with its own mirror of a slot. While one lane uploads, another computes and a third
@@ -128,8 +145,10 @@ class CudaDriver : public Driver {
     properties_ = {absl::StrCat("cuda:", ordinal_),
                    absl::StrCat(device.name, ", sm_", device.major, device.minor,
                                 gpu_.hopper ? "" : ", portable kernels"),
-                   static_cast<int>(lanes_.size()) - 1, static_cast<int64_t>(free_bytes / 10 * 9),
-                   true};
+                   static_cast<int>(lanes_.size()) - 1,
+                   static_cast<int64_t>(free_bytes / 10 * 9),
+                   true,
+                   std::string(device.uuid.bytes, sizeof(device.uuid.bytes))};
     return absl::OkStatus();
   }
 
@@ -171,6 +190,24 @@ class CudaDriver : public Driver {
     });
   }
 
+  absl::StatusOr<Imported> Import(const std::string& ipc_handle) override {
+    cudaIpcMemHandle_t handle{};
+    if (ipc_handle.size() != sizeof(handle)) {
+      return Invalid("device.ipc_handle has ", ipc_handle.size(), " bytes, not ", sizeof(handle));
+    }
+    std::memcpy(&handle, ipc_handle.data(), sizeof(handle));
+    QUANTD_RETURN_IF_ERROR(Select());
+    void* address = nullptr;
+    const absl::Status opened =
+        Check(cudaIpcOpenMemHandle(&address, handle, cudaIpcMemLazyEnablePeerAccess),
+              "the server cannot map the allocation");
+    if (!opened.ok()) return absl::FailedPreconditionError(opened.message());
+    const auto unmap = [this](uint8_t* mapped) {
+      if (Select().ok()) Check(cudaIpcCloseMemHandle(mapped), "unmapping").IgnoreError();
+    };
+    return Imported{{static_cast<uint8_t*>(address), unmap}, BytesFrom(address)};
+  }
+
   const ops::Sizer& sizer() const override { return sizer_; }
 
   absl::StatusOr<Phases> Execute(int lane_index, const Work& work) override {
@@ -182,7 +219,7 @@ class CudaDriver : public Driver {
     QUANTD_RETURN_IF_ERROR(ran);
     QUANTD_RETURN_IF_ERROR(enqueued);
     const std::chrono::duration<double> whole = std::chrono::steady_clock::now() - start;
-    if (!work.split_phases) return Phases{.kernel = whole.count()};
+    if (work.express) return Phases{.kernel = whole.count()};
     std::array<float, 3> milliseconds{};
     for (size_t i = 0; i < milliseconds.size(); ++i) {
       QUANTD_RETURN_IF_ERROR(Check(
@@ -217,20 +254,22 @@ class CudaDriver : public Driver {
     cudaStream_t stream = lane.stream.get();
     auto* mirror = work.mirror != nullptr ? work.mirror : static_cast<uint8_t*>(lane.mirror.get());
     const auto mark = [&](int i) {
-      if (!work.split_phases) return absl::OkStatus();
+      if (work.express) return absl::OkStatus();
       return Check(cudaEventRecord(lane.marks[i].get(), stream), "recording an event");
     };
+    cuda::Context context{gpu_, stream, nullptr,
+                          reinterpret_cast<format::Fault*>(mirror + work.download_begin)};
+    const auto copy = [&](uint8_t* to, const uint8_t* from, int64_t bytes, const char* what) {
+      if (bytes == 0) return absl::OkStatus();
+      return Check(work.express ? cuda::Copy(to, from, bytes, context)
+                                : cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream),
+                   what);
+    };
     const auto upload = [&](const DirectCopy& in) {
-      if (in.bytes == 0) return absl::OkStatus();
-      return Check(
-          cudaMemcpyAsync(mirror + in.offset, in.host, in.bytes, cudaMemcpyHostToDevice, stream),
-          "uploading");
+      return copy(mirror + in.offset, in.outside, in.bytes, "uploading");
     };
     const auto download = [&](const DirectCopy& out) {
-      if (out.bytes == 0) return absl::OkStatus();
-      return Check(
-          cudaMemcpyAsync(out.host, mirror + out.offset, out.bytes, cudaMemcpyDeviceToHost, stream),
-          "downloading");
+      return copy(out.outside, mirror + out.offset, out.bytes, "downloading");
     };
     QUANTD_RETURN_IF_ERROR(mark(0));
     QUANTD_RETURN_IF_ERROR(upload({work.slot, 0, work.upload_end}));
@@ -238,8 +277,7 @@ class CudaDriver : public Driver {
     QUANTD_RETURN_IF_ERROR(mark(1));
     if (work.bind) {
       const ops::TaskList list = work.bind(mirror);
-      const cuda::Context context{gpu_, stream, list.scratch,
-                                  reinterpret_cast<format::Fault*>(mirror + work.download_begin)};
+      context.scratch = list.scratch;
       QUANTD_RETURN_IF_ERROR(Check(cuda::Run(list.tasks, context), "launching a kernel"));
     }
     QUANTD_RETURN_IF_ERROR(mark(2));

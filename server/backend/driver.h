@@ -29,9 +29,10 @@ struct Phases {
   }
 };
 
-// Bytes that go straight between host memory outside the slot and a place in the mirror.
+// Bytes that go straight between memory outside the slot and a place in the mirror.
 struct DirectCopy {
-  uint8_t* host = nullptr;
+  // From Driver::Pin or Driver::Import.
+  uint8_t* outside = nullptr;
   int64_t offset = 0;
   int64_t bytes = 0;
 };
@@ -40,6 +41,7 @@ struct DirectCopy {
 // same offsets: bytes [0, upload_end) go there, the tasks run, and bytes [download_begin,
 // download_end) come back.
 struct Work {
+  // For a plain transfer, this may be any memory from Driver::Pin or Driver::Import.
   uint8_t* slot = nullptr;
   // Memory from Driver::Allocate to use as the mirror, or null for the lane's own.
   uint8_t* mirror = nullptr;
@@ -48,11 +50,11 @@ struct Work {
   int64_t download_end = 0;
   // Empty for a plain transfer. Tasks report bad input at `download_begin`, as a format::Fault.
   std::function<ops::TaskList(uint8_t* mirror)> bind;
-  // Their host memory must have been pinned.
   std::vector<DirectCopy> uploads = {};
   std::vector<DirectCopy> downloads = {};
-  // If not set, the copies may count as kernel time. To tell them apart costs a GPU microseconds.
-  bool split_phases = true;
+  // Microseconds matter. The slot is from Driver::AllocateHost, and its copies may count as kernel
+  // time.
+  bool express = false;
 };
 
 // Thread-safe, except that each lane has one caller at a time.
@@ -68,6 +70,13 @@ class Driver {
     int64_t memory_bytes = 0;
     // Whether work that takes minutes means a fault. On a CPU it may only be large.
     bool can_hang = false;
+    // By which other processes know a GPU.
+    std::string uuid = {};
+  };
+
+  struct Imported {
+    std::shared_ptr<uint8_t> memory;
+    int64_t bytes = 0;
   };
 
   virtual ~Driver() = default;
@@ -83,6 +92,10 @@ class Driver {
   virtual absl::StatusOr<std::shared_ptr<uint8_t>> AllocateHost(int64_t bytes) = 0;
   // Lets all the backend's devices reach this host memory, for as long as the result lives.
   virtual absl::StatusOr<std::shared_ptr<void>> Pin(uint8_t* host, int64_t bytes) = 0;
+  // Maps an allocation that another process has on this device. It outlasts that process.
+  virtual absl::StatusOr<Imported> Import(const std::string& /*ipc_handle*/) {
+    return absl::FailedPreconditionError("this device shares no memory");
+  }
 
   // Returns, even with an error, only when the device no longer touches the slot. Lanes overlap.
   // UNAVAILABLE, here and from Allocate, means that the device will never work again.

@@ -55,8 +55,8 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Backend backend,
     engine->advances_.emplace_back(
         (engine->devices_[i]->memory().limit() - engine->weights_->budget(i).limit()) / 2);
   }
-  engine->regions_ =
-      std::make_unique<Regions>(engine->devices_.at(0)->driver(), options.shared_memory_bytes);
+  engine->regions_ = std::make_unique<Regions>(engine->devices_, options.shared_memory_bytes,
+                                               options.shared_allocations);
   return engine;
 }
 
@@ -90,9 +90,9 @@ Engine::Started Engine::StartPlain(const Operation& operation, const Request& re
                                    Caller& caller) {
   QUANTD_ASSIGN_OR_RETURN(const Program program, Checked([&] { return Program(operation); }));
   const Signature signature = program.operands().signature();
-  QUANTD_RETURN_IF_ERROR(Admit(signature, request, caller));
+  QUANTD_RETURN_IF_ERROR(Admit(signature, program.operands(), request, caller));
   return Place(
-      [&](size_t device) { return devices_[device]->load().used(); },
+      caller, [&](size_t device) { return devices_[device]->load().used(); },
       [&](size_t device) { return StartPipeline(device, program, signature, caller, nullptr); });
 }
 
@@ -101,7 +101,7 @@ Engine::Started Engine::StartPut(const PutWeightsOp& op, const Request& request,
   QUANTD_ASSIGN_OR_RETURN(const Signature signature,
                           Checked([&] { return ops::WireSignature(op); }));
   // The parts that come back are hashed on their way, so only inputs can be shared.
-  QUANTD_RETURN_IF_ERROR(Admit({signature.inputs, {}}, request, caller));
+  QUANTD_RETURN_IF_ERROR(Admit({signature.inputs, {}}, ops::Describe(op), request, caller));
   const auto start = [&](size_t number) -> Started {
     Device& device = *devices_[number];
     QUANTD_ASSIGN_OR_RETURN(auto lease, pool_->Join(caller.waker));
@@ -125,7 +125,7 @@ Engine::Started Engine::StartPut(const PutWeightsOp& op, const Request& request,
                       weights_->CouldFit(device, devices_[device]->memory(), layout.bytes);
     return fits ? budget.used() : INT64_MAX;
   };
-  return Place(load, start);
+  return Place(caller, load, start);
 }
 
 Engine::Started Engine::StartResident(const ResidentMatmulOp& op, const Request& request,
@@ -138,9 +138,12 @@ Engine::Started Engine::StartResident(const ResidentMatmulOp& op, const Request&
   }
   QUANTD_ASSIGN_OR_RETURN(Program program, Checked([&] { return Program(op, weights->layout); }));
   const Signature signature = program.operands().signature();
-  QUANTD_RETURN_IF_ERROR(Admit(signature, request, caller));
+  QUANTD_RETURN_IF_ERROR(Admit(signature, program.operands(), request, caller));
   Express& express = *express_[weights->device];
-  if (!express.Takes(program)) {
+  if (caller.shared.device.value_or(weights->device) != weights->device) {
+    return absl::FailedPreconditionError("options.shared: the weights are on another GPU");
+  }
+  if (caller.shared.device || !express.Takes(program)) {
     return StartPipeline(weights->device, program, signature, caller, weights);
   }
   return express.Start(std::move(program), signature, std::move(weights), std::move(caller),
@@ -166,8 +169,8 @@ Room::Terms Engine::TermsFor(size_t device) {
           advances_[device], pool_->slot_bytes(), options_.earnest_bytes};
 }
 
-absl::Status Engine::Admit(const Signature& signature, const Request& request,
-                           Caller& caller) const {
+absl::Status Engine::Admit(const Signature& signature, const ops::Operands& operands,
+                           const Request& request, Caller& caller) const {
   for (const auto* parts : {&signature.inputs, &signature.outputs}) {
     for (const Part& part : *parts) {
       if (part.bytes() <= options_.max_tensor_bytes) continue;
@@ -176,16 +179,23 @@ absl::Status Engine::Admit(const Signature& signature, const Request& request,
     }
   }
   QUANTD_ASSIGN_OR_RETURN(caller.shared, regions_->Resolve(request.shared, signature));
+  for (const ops::Operand& input : operands.inputs) {
+    if (input.checked && caller.shared.Find(input.part.name).owner != nullptr) {
+      return Invalid("options.shared: part '", input.part.name,
+                     "' is checked on the host, so it cannot lie in device memory");
+    }
+  }
   return absl::OkStatus();
 }
 
-Engine::Started Engine::Place(const std::function<int64_t(size_t)>& load,
+Engine::Started Engine::Place(const Caller& caller, const std::function<int64_t(size_t)>& load,
                               const std::function<Started(size_t)>& start) {
   // Loads change while this sorts, so they are read once. Equal devices take turns.
   std::vector<std::pair<int64_t, size_t>> order;
   const size_t first = turn_++;
   for (size_t i = 0; i < devices_.size(); ++i) {
     const size_t device = (first + i) % devices_.size();
+    if (caller.shared.device.value_or(device) != device) continue;
     if (devices_[device]->in_service()) order.emplace_back(load(device), device);
   }
   std::stable_sort(order.begin(), order.end(),
@@ -195,6 +205,9 @@ Engine::Started Engine::Place(const std::function<int64_t(size_t)>& load,
     Started started = start(choice.second);
     if (started.ok()) return started;
     if (refusal.ok() || IsPermanent(refusal)) refusal = started.status();
+  }
+  if (refusal.ok() && in_service()) {
+    return absl::FailedPreconditionError("options.shared: that GPU is out of service");
   }
   return refusal.ok() ? absl::UnavailableError("every device is out of service") : refusal;
 }

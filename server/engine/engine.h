@@ -36,6 +36,8 @@ struct EngineOptions {
   int64_t max_queue = 256;
   // The most input that an operation keeps on the host before it may evict weights. See Room.
   int64_t earnest_bytes = reorder_bytes / 4;
+  // How many of their allocations on a device clients may share.
+  int64_t shared_allocations = 0;
 };
 
 // Checks operations, and places each on a device. Thread-safe.
@@ -80,9 +82,11 @@ class Engine {
                         Caller& caller, const std::shared_ptr<const Weights>& weights);
   Room::Terms TermsFor(size_t device);
   // Checks the parts' sizes, and finds those in shared memory.
-  absl::Status Admit(const Signature& signature, const Request& request, Caller& caller) const;
-  // Tries the devices in service, by ascending `load`, until one has the memory.
-  Started Place(const std::function<int64_t(size_t device)>& load,
+  absl::Status Admit(const Signature& signature, const ops::Operands& operands,
+                     const Request& request, Caller& caller) const;
+  // Tries the devices in service, by ascending `load`, until one has the memory. Only the one that
+  // has the caller's parts will do, if any has.
+  Started Place(const Caller& caller, const std::function<int64_t(size_t device)>& load,
                 const std::function<Started(size_t device)>& start);
 
   EngineOptions options_;

@@ -33,7 +33,7 @@ struct Caller {
   // Why work must not start now, if it must not.
   absl::Status CheckWanted(bool abandoned) const {
     if (abandoned) return absl::CancelledError("the call has ended");
-    if (Clock::now() < deadline) return absl::OkStatus();
+    if (Clock::now() < deadline) return shared.CheckOwners();
     return absl::DeadlineExceededError("the operation's deadline has passed");
   }
 };

@@ -66,7 +66,7 @@ struct Express::Job {
       const Part& part = program.operands().outputs[i].part;
       const int64_t size = part.bytes();
       const uint8_t* bytes = slot + std::exchange(next[i], next[i] + size);
-      if (uint8_t* target = caller.shared.Find(part.name)) {
+      if (uint8_t* target = caller.shared.Find(part.name).start.get()) {
         std::memcpy(target, bytes, size);
         continue;
       }
@@ -260,7 +260,7 @@ void Express::Run(Batch batch) {
        .download_begin = slot.fault,
        .download_end = slot.end,
        .bind = bind,
-       .split_phases = false});
+       .express = true});
 
   const auto fault = format::LoadAligned<format::Fault>(slot_.get() + slot.fault);
   if (phases.ok() && fault.any()) {

@@ -15,7 +15,7 @@ Inbox::Inbox(const std::vector<Part>& inputs, const SharedParts& shared, int64_t
     : allowance_(allowance), reorder_(&reorder) {
   for (const Part& input : inputs) {
     Stream& stream =
-        parts_.emplace_back(Stream{input.name, input.bytes(), shared.Find(input.name)});
+        parts_.emplace_back(Stream{input.name, input.bytes(), shared.Find(input.name).start.get()});
     if (stream.shared != nullptr) stream.received = stream.bytes;
     missing_ += stream.bytes - stream.received;
   }

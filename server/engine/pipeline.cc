@@ -167,7 +167,7 @@ absl::StatusOr<Pipeline::Attempt> Pipeline::StartLoad() {
     const Plan::Place& input = plan().inputs()[i];
     const int64_t offset = inbox().taken(i);
     const int64_t bytes = std::min(slot_bytes_, input.bytes - offset);
-    if (input.streams() || bytes == 0) continue;
+    if (!input.moves_whole() || bytes == 0) continue;
     attempt = Attempt::kNeedsInput;
     if (inbox().available(i) < bytes) continue;
     QUANTD_ASSIGN_OR_RETURN(auto step, NewStep());
@@ -258,7 +258,7 @@ absl::StatusOr<Pipeline::Attempt> Pipeline::StartFetch() {
   for (size_t i = 0; i < plan().outputs().size(); ++i) {
     const Plan::Place& output = plan().outputs()[i];
     const int64_t bytes = std::min(slot_bytes_, output.bytes - fetched_[i]);
-    if (output.streams() || bytes == 0) continue;
+    if (!output.moves_whole() || bytes == 0) continue;
     QUANTD_ASSIGN_OR_RETURN(auto step, NewStep());
     if (step == nullptr) return Attempt::kNeedsSlot;
     step->todo.mirror = shared_->BasesFor().Of(output) + fetched_[i];

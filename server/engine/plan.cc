@@ -9,12 +9,15 @@
 namespace quantd::server {
 
 uint8_t* Plan::Bases::Of(const Place& place) const {
+  if (place.home == Home::kInPlace) return place.shared;
   if (place.home == Home::kSlot) return format::At(mirror, place.offset);
   return format::At(place.home == Home::kHeld ? held : weights, place.offset);
 }
 
 Plan::Plan(Program program, int64_t slot_bytes, const ops::Sizer& sizer, const SharedParts& shared)
-    : program_(std::move(program)) {
+    : program_(std::move(program)),
+      // A matmul keeps its pieces, on which the last bits of its result depend.
+      whole_(shared.device && program_.operands().rows == 0) {
   Append(slot_end_, std::ssize(slot_constants()));
   ChoosePieces(slot_bytes);
   inputs_ = PlaceAll(program_.operands().inputs, shared);
@@ -56,7 +59,7 @@ void Plan::ChoosePieces(int64_t slot_bytes) {
       room -= format::kAlignment;
     }
   }
-  whole_ = operands.whole || unit_bytes > room || unit_bytes == 0;
+  whole_ |= operands.whole || unit_bytes > room || unit_bytes == 0;
   if (whole_) {
     piece_units_ = operands.units;
     pieces_ = program_.computes() ? 1 : 0;
@@ -77,13 +80,14 @@ std::vector<Plan::Place> Plan::PlaceAll(const std::vector<ops::Operand>& operand
   std::vector<Place> places;
   for (const ops::Operand& operand : operands) {
     Place& place = places.emplace_back(Place{operand.part, operand.part.bytes(), operand.checked});
-    place.shared = shared.Find(operand.part.name);
+    const SharedParts::Place found = shared.Find(operand.part.name);
+    place.shared = found.start.get();
     if (operand.role == ops::Role::kResident) {
       place.home = Home::kWeights;
       place.offset = program_.OffsetOf(operand);
     } else if (operand.role == ops::Role::kWhole || whole_) {
-      place.home = Home::kHeld;
-      place.offset = Append(held_bytes_, place.bytes);
+      place.home = found.usable_in_place ? Home::kInPlace : Home::kHeld;
+      if (place.home == Home::kHeld) place.offset = Append(held_bytes_, place.bytes);
     } else if (place.shared == nullptr) {
       place.offset = Append(slot_end_, ExtentOf(place, 0).bytes);
     }

@@ -12,14 +12,15 @@ namespace quantd::server {
 // A streamed operand goes through a slot, a piece at a time. A whole one is *held* in the
 // operation's device memory, and a resident one lies among its weights. The streamed ones are held
 // too if the program needs all its units at once, or if one unit does not fit in a slot; there is
-// then a single piece.
+// then a single piece. So there is for a codec whose client has operands on the device. Kernels
+// use those *in place*, and not held, if they can.
 //
 // A slot holds, in order: the program's constants, the streamed inputs, a format::Fault, and the
 // streamed outputs. One copy takes the first three to the device and one brings the last two back.
 // Streamed operands in shared memory come after those, and have copies of their own.
 class Plan {
  public:
-  enum class Home : uint8_t { kSlot, kHeld, kWeights };
+  enum class Home : uint8_t { kSlot, kHeld, kWeights, kInPlace };
 
   struct Place {
     Part part;
@@ -31,6 +32,8 @@ class Plan {
     uint8_t* shared = nullptr;
 
     bool streams() const { return home == Home::kSlot; }
+    // Whether it is loaded before the pieces, or fetched after them.
+    bool moves_whole() const { return home == Home::kHeld || home == Home::kWeights; }
   };
 
   // Where each home starts on the device.

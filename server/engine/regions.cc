@@ -7,8 +7,10 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include <algorithm>
 #include <array>
 #include <system_error>
+#include <utility>
 
 #include "common/status.h"
 
@@ -42,11 +44,25 @@ const Part* PartNamed(const Signature& signature, const std::string& name) {
 
 }  // namespace
 
+absl::Status SharedParts::CheckOwners() const {
+  const Descriptor* checked = nullptr;
+  for (const auto& [name, place] : parts) {
+    if (place.owner == nullptr || std::exchange(checked, place.owner) == place.owner) continue;
+    if (HasHungUp(*place.owner)) {
+      return absl::NotFoundError(absl::StrCat("the region of part '", name, "' was given up"));
+    }
+  }
+  return absl::OkStatus();
+}
+
 struct Regions::Region {
   explicit Region(Budget& budget) : claim(budget) {}
 
   Budget::Claim claim;
   int64_t bytes = 0;
+  // These two are for device memory.
+  std::shared_ptr<const Descriptor> owner;
+  size_t device = 0;
   std::shared_ptr<uint8_t> mapping;
   std::shared_ptr<void> pin;
 };
@@ -65,8 +81,35 @@ absl::StatusOr<std::string> Regions::Register(int descriptor) {
   }
   region->bytes = bytes;
   region->mapping.reset(static_cast<uint8_t*>(address), [bytes](void* at) { munmap(at, bytes); });
-  QUANTD_ASSIGN_OR_RETURN(region->pin, driver_.Pin(region->mapping.get(), bytes));
+  QUANTD_ASSIGN_OR_RETURN(region->pin, devices_[0]->driver().Pin(region->mapping.get(), bytes));
+  return Add(std::move(region));
+}
 
+absl::StatusOr<std::string> Regions::Import(const std::string& gpu_uuid,
+                                            const std::string& ipc_handle,
+                                            std::shared_ptr<const Descriptor> owner) {
+  if (allocations_.limit() == 0) {
+    return absl::FailedPreconditionError("the server runs without --share_device_memory");
+  }
+  const auto device =
+      std::ranges::find(devices_, gpu_uuid, [](const auto& one) { return one->properties().uuid; });
+  if (device == devices_.end()) {
+    return absl::FailedPreconditionError("the server does not have that GPU");
+  }
+  auto region = std::make_shared<Region>(allocations_);
+  if (!region->claim.Resize(1)) {
+    return absl::ResourceExhaustedError(absl::StrCat("the server has mapped ", allocations_.limit(),
+                                                     " allocations, which is its limit"));
+  }
+  QUANTD_ASSIGN_OR_RETURN(Driver::Imported imported, (*device)->driver().Import(ipc_handle));
+  region->bytes = imported.bytes;
+  region->owner = std::move(owner);
+  region->device = device - devices_.begin();
+  region->mapping = std::move(imported.memory);
+  return Add(std::move(region));
+}
+
+absl::StatusOr<std::string> Regions::Add(std::shared_ptr<Region> region) {
   std::array<char, 16> secret{};
   if (RAND_bytes(reinterpret_cast<uint8_t*>(secret.data()), secret.size()) != 1) {
     return absl::InternalError("the system has no randomness for a handle");
@@ -101,8 +144,18 @@ absl::StatusOr<SharedParts> Regions::Resolve(const std::vector<SharedPart>& shar
       return Invalid(what, " has ", part->bytes(), " bytes at offset ", entry.offset,
                      ", but its region has ", size);
     }
-    const std::shared_ptr<uint8_t> start(found->second, region.mapping.get() + entry.offset);
-    if (!resolved.parts.emplace(entry.part, start).second) return Invalid(what, " is named twice");
+    SharedParts::Place place{{found->second, region.mapping.get() + entry.offset},
+                             region.owner.get()};
+    if (place.owner != nullptr) {
+      if (std::exchange(resolved.device, region.device).value_or(region.device) != region.device) {
+        return absl::FailedPreconditionError(what + " is not on the GPU of the other parts");
+      }
+      place.usable_in_place =
+          reinterpret_cast<uintptr_t>(place.start.get()) % format::kAlignment == 0 &&
+          std::cmp_less_equal(format::RoundUp(part->bytes(), format::kAlignment),
+                              size - entry.offset);
+    }
+    if (!resolved.parts.emplace(entry.part, place).second) return Invalid(what, " is named twice");
   }
   return resolved;
 }

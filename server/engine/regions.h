@@ -1,4 +1,4 @@
-// Memory that clients on this host share with the server.
+// Memory that clients on this host share with the server: their own, or that of a GPU.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -6,36 +6,61 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "common/local_socket.h"
 #include "common/mutex.h"
 #include "common/request.h"
 #include "server/backend/budget.h"
-#include "server/backend/driver.h"
+#include "server/backend/device.h"
 
 namespace quantd::server {
 
-// An operation's parts in shared memory, by name. Each pointer keeps its region mapped.
+// An operation's parts in shared memory, by name.
 struct SharedParts {
-  std::map<std::string, std::shared_ptr<uint8_t>> parts;
+  struct Place {
+    // It keeps its region mapped.
+    std::shared_ptr<uint8_t> start = nullptr;
+    // Set for device memory: the connection of the client that owns it.
+    const Descriptor* owner = nullptr;
+    // Whether it lies on the device as kernels need it to. See format::kAlignment.
+    bool usable_in_place = false;
+  };
 
-  // Null for a part that travels in chunks.
-  uint8_t* Find(const std::string& name) const {
+  std::map<std::string, Place> parts;
+  // The device that has some of them, if one does.
+  std::optional<size_t> device;
+
+  // Its start is null for a part that travels in chunks.
+  Place Find(const std::string& name) const {
     const auto found = parts.find(name);
-    return found == parts.end() ? nullptr : found->second.get();
+    return found == parts.end() ? Place() : found->second;
   }
+  // Fails once a client has hung up, and so may be using its device memory for something else.
+  absl::Status CheckOwners() const;
 };
 
-// Thread-safe. Its regions must die before it and before `driver`.
+// Thread-safe. Its regions must die before it and before the devices.
 class Regions {
  public:
-  Regions(Driver& driver, int64_t limit) : driver_(driver), budget_(limit) {}
+  using Devices = std::vector<std::unique_ptr<Device>>;
 
+  Regions(const Devices& devices, int64_t host_bytes, int64_t allocations)
+      : devices_(devices), budget_(host_bytes), allocations_(allocations) {}
+
+  // In bytes of host memory, and in allocations on the devices.
   const Budget& budget() const { return budget_; }
+  const Budget& allocations() const { return allocations_; }
 
-  // Maps and pins a memfd that is sealed against shrinking, and returns an unguessable handle.
+  // These return an unguessable handle.
+
+  // Maps and pins a memfd that is sealed against shrinking.
   absl::StatusOr<std::string> Register(int descriptor);
+  // Maps a client's allocation. `owner` stays open for as long as that is mapped.
+  absl::StatusOr<std::string> Import(const std::string& gpu_uuid, const std::string& ipc_handle,
+                                     std::shared_ptr<const Descriptor> owner);
   // The memory stays until the last work that uses it has ended.
   void Release(const std::string& handle);
 
@@ -46,8 +71,11 @@ class Regions {
  private:
   struct Region;
 
-  Driver& driver_;
+  absl::StatusOr<std::string> Add(std::shared_ptr<Region> region);
+
+  const Devices& devices_;
   Budget budget_;
+  Budget allocations_;
   mutable Mutex mutex_;
   std::map<std::string, std::shared_ptr<Region>> regions_ ABSL_GUARDED_BY(mutex_);
 };

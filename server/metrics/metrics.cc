@@ -62,6 +62,7 @@ class Metrics::Families {
     raise(pool_waits_, pool.waits);
     set(reorder_used_, engine_.reorder().used());
     set(shared_used_, engine_.regions().budget().used());
+    set(shared_allocations_, engine_.regions().allocations().used());
     const WeightStore::Stats weights = engine_.weights().stats();
     set(weights_resident_, weights.resident);
     raise(weights_lookups_.Add({{"result", "hit"}}), weights.hits);
@@ -125,6 +126,9 @@ class Metrics::Families {
   Family<Gauge>& device_up_ = AddGauge("device_up", "1 while the device is in service.");
   Gauge& shared_used_ =
       AddGauge("shared_memory_used_bytes", "Memory that clients share with the server.").Add({});
+  Gauge& shared_allocations_ =
+      AddGauge("shared_allocations", "Clients' allocations on a GPU that the server has mapped.")
+          .Add({});
   Family<Gauge>& weights_limit_ =
       AddGauge("weights_limit_bytes", "Device memory that resident weights may take.");
   Family<Gauge>& weights_used_ =

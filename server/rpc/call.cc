@@ -55,9 +55,9 @@ absl::Status Call::Loop() {
       QUANTD_ASSIGN_OR_RETURN(
           until, idle ? AwaitIdle(session.holds_memory()) : AwaitStalled(session.holds_memory()));
     }
-    // A caller of matmuls usually follows one with the next.
-    const bool eager =
-        rpc_ == MatmulOp::kRpc && session.idle() && patience_.waited() < absl::Microseconds(100);
+    // A caller that keeps its stream usually follows one operation with the next.
+    const bool kept = rpc_ == MatmulOp::kRpc || operations_ > 1;
+    const bool eager = kept && session.idle() && patience_.waited() < absl::Microseconds(100);
     stream_.Wait(std::min(session.deadline(), until), eager);
   }
   return absl::CancelledError("the call was cancelled");

@@ -146,7 +146,7 @@ class GrpcServer : public Server {
     if (!options_.unix_socket.empty()) {
       QUANTD_RETURN_IF_ERROR(entrance_.ListenLocally(options_.unix_socket, builder));
     }
-    if (options_.engine.shared_memory_bytes > 0) {
+    if (options_.engine.shared_memory_bytes > 0 || options_.engine.shared_allocations > 0) {
       QUANTD_ASSIGN_OR_RETURN(sharing_,
                               ShareSocket::Listen(options_.unix_socket + kSharedMemorySuffix,
                                                   engine_->regions(), *tokens_, descriptors_ / 8));
@@ -278,6 +278,9 @@ absl::Status Server::Check(const ServerOptions& options) {
   }
   if (options.engine.shared_memory_bytes > 0 && options.unix_socket.empty()) {
     return Invalid("--shared_memory_mib needs --unix_socket");
+  }
+  if (options.engine.shared_allocations > 0 && options.unix_socket.empty()) {
+    return Invalid("--share_device_memory needs --unix_socket");
   }
   if (options.max_calls < 1) return Invalid("--max_calls must not be 0");
   if (options.max_connections < 1) return Invalid("--max_connections must not be 0");

@@ -71,6 +71,7 @@ void Service::Fill(v1::GetInfoResponse& info) const {
   limits.set_max_tensor_bytes(options_.engine.max_tensor_bytes);
   limits.set_buffer_bytes(options_.buffer_bytes);
   limits.set_shared_memory_bytes(options_.engine.shared_memory_bytes);
+  limits.set_shared_allocations(options_.engine.shared_allocations);
 }
 
 }  // namespace quantd::server

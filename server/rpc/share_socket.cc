@@ -34,22 +34,22 @@ ShareSocket::~ShareSocket() {
   if (!thread_.joinable()) return;
   eventfd_write(stop_.get(), 1);
   thread_.join();
-  for (const Owner& owner : owners_) regions_.Release(owner.region);
+  for (const Owner& owner : owners_) ReleaseAll(owner);
 }
 
 void ShareSocket::Serve() {
   while (true) {
     std::vector<pollfd> watched = {{stop_.get(), POLLIN, 0}, {listener_.get(), POLLIN, 0}};
-    for (const Owner& owner : owners_) watched.push_back({owner.socket.get(), POLLIN, 0});
+    for (const Owner& owner : owners_) watched.push_back({owner.socket->get(), POLLIN, 0});
     poll(watched.data(), watched.size(), 1000);
     if (watched[0].revents != 0) return;
     auto event = watched.begin() + 2;
     for (auto owner = owners_.begin(); owner != owners_.end(); ++event) {
-      const bool late = owner->region.empty() && Clock::now() - owner->since > kPatience;
+      const bool late = !owner->known && Clock::now() - owner->since > kPatience;
       if (event->revents != 0 ? Answer(*owner) : !late) {
         ++owner;
       } else {
-        regions_.Release(owner->region);
+        ReleaseAll(*owner);
         owner = owners_.erase(owner);
       }
     }
@@ -63,32 +63,51 @@ void ShareSocket::Accept() {
     // Out of descriptors, most likely, and poll would return at once.
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   } else if (std::ssize(owners_) < std::min(2 * kMostRegions, max_connections_)) {
-    owners_.push_back({std::move(socket)});
+    owners_.push_back({std::make_shared<Descriptor>(std::move(socket))});
   }
 }
 
 bool ShareSocket::Answer(Owner& owner) {
-  const absl::StatusOr<Packet> packet = ReceivePacket(owner.socket);
-  if (!packet.ok() || !owner.region.empty()) return false;
-  const absl::StatusOr<std::string> region = Register(*packet);
-  owner.region = region.value_or("");
+  const absl::StatusOr<Packet> packet = ReceivePacket(*owner.socket);
+  if (!packet.ok() || owner.spent) return false;
+  const absl::StatusOr<std::string> region = Obey(owner, *packet);
   v1::ShareResponse reply;
   reply.set_code(region.status().raw_code());
   reply.set_message(std::string(region.status().message()));
-  reply.set_region(owner.region);
-  return SendPacket(owner.socket, reply.SerializeAsString()).ok() && region.ok();
+  reply.set_region(region.value_or(""));
+  // One allocation that cannot be mapped leaves the others shared.
+  return SendPacket(*owner.socket, reply.SerializeAsString()).ok() &&
+         (region.ok() || (owner.known && !owner.spent));
 }
 
-absl::StatusOr<std::string> ShareSocket::Register(const Packet& packet) {
+absl::StatusOr<std::string> ShareSocket::Obey(Owner& owner, const Packet& packet) {
+  owner.known = false;
   v1::ShareRequest request;
   if (!request.ParseFromString(packet.bytes)) return Invalid("the message is not a ShareRequest");
   QUANTD_RETURN_IF_ERROR(tokens_.Check(request.token()).status());
-  if (!packet.descriptor.valid()) return Invalid("no descriptor came with the request");
-  if (std::ssize(owners_) > kMostRegions) {
+  const bool for_device = request.has_device() || !request.release().empty();
+  if (!for_device && !packet.descriptor.valid()) {
+    return Invalid("no descriptor came with the request");
+  }
+  if (std::ssize(owners_) > kMostRegions && owner.regions.empty()) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the server has ", kMostRegions, " regions, which is its limit"));
   }
-  return regions_.Register(packet.descriptor.get());
+  owner.known = true;
+  owner.spent = !for_device;
+  if (owner.regions.erase(request.release()) > 0) regions_.Release(request.release());
+  if (for_device && !request.has_device()) return request.release();
+  const v1::DeviceAllocation& device = request.device();
+  QUANTD_ASSIGN_OR_RETURN(
+      const std::string region,
+      for_device ? regions_.Import(device.gpu_uuid(), device.ipc_handle(), owner.socket)
+                 : regions_.Register(packet.descriptor.get()));
+  owner.regions.insert(region);
+  return region;
+}
+
+void ShareSocket::ReleaseAll(const Owner& owner) {
+  for (const std::string& region : owner.regions) regions_.Release(region);
 }
 
 }  // namespace quantd::server

@@ -4,6 +4,7 @@
 
 #include <list>
 #include <memory>
+#include <set>
 #include <string>
 #include <thread>
 
@@ -13,8 +14,8 @@
 
 namespace quantd::server {
 
-// The socket on which clients hand over shared memory. A connection owns one region, so the kernel
-// tells us when an owner has died.
+// The socket on which clients hand over shared memory. A connection owns its regions, so the kernel
+// tells us when their owner has died.
 class ShareSocket {
  public:
   static absl::StatusOr<std::unique_ptr<ShareSocket>> Listen(const std::string& path,
@@ -26,10 +27,14 @@ class ShareSocket {
 
  private:
   struct Owner {
-    Descriptor socket;
+    // Regions of device memory keep it open, so its end tells a client that the server has let go.
+    std::shared_ptr<const Descriptor> socket;
     Clock::time_point since = Clock::now();
-    // Empty until its request has come.
-    std::string region = {};
+    // Whether a request with a valid token has come.
+    bool known = false;
+    // Whether it has shared a memfd, after which it may ask nothing more.
+    bool spent = false;
+    std::set<std::string> regions = {};
   };
 
   ShareSocket(std::string path, Regions& regions, Tokens& tokens, int64_t max_connections)
@@ -42,7 +47,8 @@ class ShareSocket {
   void Accept();
   // Returns whether the connection stays.
   bool Answer(Owner& owner);
-  absl::StatusOr<std::string> Register(const Packet& packet);
+  absl::StatusOr<std::string> Obey(Owner& owner, const Packet& packet);
+  void ReleaseAll(const Owner& owner);
 
   const std::string path_;
   Regions& regions_;

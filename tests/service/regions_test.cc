@@ -30,11 +30,7 @@ class RegionsTest : public GatedTest {
     owner_ = Must(ConnectLocal(options_.unix_socket + kSharedMemorySuffix, absl::Minutes(1)));
     v1::ShareRequest request;
     request.set_token("any");
-    Must(SendPacket(owner_, request.SerializeAsString(), memory.get()));
-    v1::ShareResponse reply;
-    EXPECT_TRUE(reply.ParseFromString(Must(ReceivePacket(owner_)).bytes));
-    if (reply.code() == 0) return reply.region();
-    return absl::Status(static_cast<StatusCode>(reply.code()), reply.message());
+    return AskForRegion(owner_, request, memory.get());
   }
 
   absl::Status Use(const std::vector<SharedPart>& shared) const {

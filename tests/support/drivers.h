@@ -24,6 +24,9 @@ class ForwardingDriver : public server::Driver {
   absl::StatusOr<std::shared_ptr<void>> Pin(uint8_t* host, int64_t bytes) override {
     return inner_->Pin(host, bytes);
   }
+  absl::StatusOr<Imported> Import(const std::string& ipc_handle) override {
+    return inner_->Import(ipc_handle);
+  }
   const ops::Sizer& sizer() const override { return inner_->sizer(); }
   absl::StatusOr<server::Phases> Execute(int lane, const server::Work& work) override {
     return inner_->Execute(lane, work);

@@ -6,6 +6,7 @@
 #include <thread>
 #include <vector>
 
+#include "common/local_socket.h"
 #include "quantd/v1/quantizer.grpc.pb.h"
 #include "tests/support/requests.h"
 #include "tests/support/servers.h"
@@ -42,6 +43,17 @@ auto OpenStream(v1::Quantizer::Stub& stub, grpc::ClientContext& context) {
   } else {
     return stub.QuantizedMatmul(&context);
   }
+}
+
+// On a connection to the socket for shared memory.
+inline absl::StatusOr<std::string> AskForRegion(const Descriptor& owner,
+                                                const v1::ShareRequest& request,
+                                                int descriptor = -1) {
+  Must(SendPacket(owner, request.SerializeAsString(), descriptor));
+  v1::ShareResponse reply;
+  EXPECT_TRUE(reply.ParseFromString(Must(ReceivePacket(owner)).bytes));
+  if (reply.code() == 0) return reply.region();
+  return absl::Status(static_cast<absl::StatusCode>(reply.code()), reply.message());
 }
 
 // Sends the messages on one stream, and reads meanwhile.
