@@ -3,7 +3,6 @@
 #include "client/stripes.h"
 #include "client/vector_sink.h"
 #include "common/status.h"
-#include "quantd/v1/quantizer.grpc.pb.h"
 
 namespace quantd {
 namespace {
@@ -42,9 +41,7 @@ absl::StatusOr<ServerInfo> Client::GetInfo(const CallOptions& call) const {
   const client::InCall in_call;
   QUANTD_RETURN_IF_ERROR(in_call.status());
   v1::GetInfoResponse reply;
-  QUANTD_RETURN_IF_ERROR(connection_->Unary(call, [&](const auto& channel, auto& context) {
-    return v1::Quantizer::NewStub(channel)->GetInfo(&context, {}, &reply);
-  }));
+  QUANTD_RETURN_IF_ERROR(connection_->Unary("GetInfo", v1::GetInfoRequest(), reply, call));
 
   ServerInfo info{reply.version(), {}, {reply.schemes().begin(), reply.schemes().end()}, {}};
   for (const v1::DeviceInfo& device : reply.devices()) {
@@ -94,12 +91,7 @@ absl::StatusOr<Tensor> Client::Matmul(const QuantizedView& weights, const Tensor
 
 absl::StatusOr<Summary> Client::Run(const Operation& operation, Source& source, Sink& sink,
                                     const CallOptions& call) const {
-  const client::InCall in_call;
-  QUANTD_RETURN_IF_ERROR(in_call.status());
-  QUANTD_ASSIGN_OR_RETURN(const Signature signature, Describe(operation));
-  client::Payload payload(signature, source, sink, call);
-  QUANTD_RETURN_IF_ERROR(payload.Open());
-  return client::RunInStripes(*connection_, operation, payload, call);
+  return client::RunOperation(*connection_, operation, source, sink, call);
 }
 
 absl::StatusOr<SharedBuffer> Client::AllocateShared(int64_t bytes, const CallOptions& call) const {
@@ -107,6 +99,17 @@ absl::StatusOr<SharedBuffer> Client::AllocateShared(int64_t bytes, const CallOpt
   QUANTD_RETURN_IF_ERROR(in_call.status());
   QUANTD_ASSIGN_OR_RETURN(auto region, connection_->Share(bytes, call));
   return SharedBuffer(std::move(region));
+}
+
+absl::Status Client::ShareDeviceMemory(const void* address, const CallOptions& call) const {
+  const client::InCall in_call;
+  QUANTD_RETURN_IF_ERROR(in_call.status());
+  return connection_->ShareDeviceMemory(address, call);
+}
+
+void Client::UnshareDeviceMemory() const {
+  const client::InCall in_call;
+  if (in_call.status().ok()) connection_->sharing().TakeBackDeviceMemory();
 }
 
 MutableByteView SharedBuffer::bytes() const { return region_->bytes(); }

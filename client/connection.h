@@ -7,17 +7,22 @@
 
 #include "client/exchange.h"
 #include "client/fork.h"
-#include "client/region.h"
+#include "client/sharing.h"
 #include "client/staging.h"
 #include "common/mutex.h"
 
 namespace quantd::client {
 
+// Whether another try could succeed.
+bool Retryable(const absl::Status& status);
+
 // All that the copies of a Client share: channels, credentials, open streams and regions.
 // Thread-safe.
 class Connection final : public Forkable {
  public:
-  static absl::StatusOr<std::shared_ptr<Connection>> Create(ClientOptions options);
+  // With `marks`, a failure still says whether it IsPermanent when it reaches the caller.
+  static absl::StatusOr<std::shared_ptr<Connection>> Create(ClientOptions options,
+                                                            bool marks = false);
 
   bool connected() const override { return connected_; }
   void Disconnect() override;
@@ -28,9 +33,8 @@ class Connection final : public Forkable {
   // Calls `attempt` until it succeeds, fails for good, or time is up.
   absl::Status Retry(const CallOptions& call, const std::function<absl::Status()>& attempt);
 
-  using UnaryCall =
-      std::function<grpc::Status(const std::shared_ptr<grpc::Channel>&, grpc::ClientContext&)>;
-  absl::Status Unary(const CallOptions& call, const UnaryCall& invoke);
+  absl::Status Unary(wire::Rpc rpc, const google::protobuf::Message& request,
+                     google::protobuf::Message& reply, const CallOptions& call);
 
   // On streams of its own, one for each attempt.
   absl::StatusOr<Outcome> Run(Segment& segment, Payload& payload, const CallOptions& call);
@@ -39,27 +43,31 @@ class Connection final : public Forkable {
   absl::StatusOr<Outcome> RunStaged(Segment& segment, Payload& payload, const CallOptions& call);
   bool stages() const { return staging_.possible(); }
 
-  // Lends `use` a QuantizedMatmul stream that stays open between calls, for each attempt.
-  absl::Status WithMatmulStream(const CallOptions& call, bool bulk,
-                                const std::function<absl::Status(Exchange&)>& use);
+  // Lends `use` a stream for each attempt. Unless the work is `bulk`, that stays open between
+  // calls.
+  absl::Status WithStream(wire::Rpc rpc, const CallOptions& call, bool bulk,
+                          const std::function<absl::Status(Exchange&)>& use);
+  // One attempt on that stream, in which the server reaches by itself the parts that it can.
+  absl::StatusOr<Outcome> Carry(Exchange& exchange, Segment& segment, Payload& payload,
+                                const CallOptions& call, bool last);
 
   absl::StatusOr<std::shared_ptr<Region>> Share(int64_t bytes, const CallOptions& call);
-  // Names in the request the parts that lie in this connection's regions.
-  absl::Status FindShared(Segment& segment, Payload& payload, const CallOptions& call);
+  absl::Status ShareDeviceMemory(const void* address, const CallOptions& call);
+  Sharing& sharing() { return sharing_; }
 
  private:
-  Connection(ClientOptions options, std::unique_ptr<Dialer> dialer);
+  Connection(ClientOptions options, std::unique_ptr<Dialer> dialer, bool marks);
 
   const std::string& socket_path() const { return dialer_->target().socket_path; }
   absl::StatusOr<std::string> Token();
-  // One attempt to give the server a region.
-  absl::Status Offer(const std::shared_ptr<Region>& region, const CallOptions& call);
+  absl::Status CheckLocal() const;
   absl::StatusOr<Headers> HeadersFor(const CallOptions& call);
   // Null if there is none.
-  std::unique_ptr<Exchange> TakeIdle();
+  std::unique_ptr<Exchange> TakeIdle(wire::Rpc rpc);
 
   const ClientOptions options_;
   const std::unique_ptr<Dialer> dialer_;
+  const bool marks_;
   Watch watch_;
   // Apart, so that a small matmul never queues behind megabytes in a socket.
   Channels bulk_;
@@ -70,9 +78,10 @@ class Connection final : public Forkable {
   Mutex mutex_;
   std::string token_ ABSL_GUARDED_BY(mutex_);
   absl::Time token_read_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
-  std::vector<std::weak_ptr<Region>> regions_ ABSL_GUARDED_BY(mutex_);
-  // The most recently used last.
-  std::deque<std::unique_ptr<Exchange>> idle_ ABSL_GUARDED_BY(mutex_);
+  // For each RPC, the most recently used last.
+  std::map<wire::Rpc, std::deque<std::unique_ptr<Exchange>>> idle_ ABSL_GUARDED_BY(mutex_);
+  // Last, since its thread asks for the token.
+  Sharing sharing_;
 };
 
 }  // namespace quantd::client

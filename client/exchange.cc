@@ -45,8 +45,7 @@ Exchange::Exchange(Watch& watch, Channels::Lease channel, wire::Rpc rpc, const H
   // The headers go with the first message, and StartCall has no event of its own.
   stream_->context.set_initial_metadata_corked(true);
   stream_->call = grpc::GenericStub(channel_->channel)
-                      .PrepareCall(&stream_->context, absl::StrCat("/quantd.v1.Quantizer/", rpc),
-                                   &stream_->queue);
+                      .PrepareCall(&stream_->context, MethodOf(rpc), &stream_->queue);
   stream_->call->StartCall(nullptr);
 }
 
@@ -80,8 +79,7 @@ absl::StatusOr<Outcome> Exchange::Run(Segment& segment, Payload& payload, const 
   };
   const std::stop_callback on_stop(call.stop, [this] { Cancel(); });
   Watch::Attempt attempt(watch_, generation(), [this] { Cancel(); });
-  QUANTD_ASSIGN_OR_RETURN(const bool ended,
-                          Pump(sender, receiver, payload, attempt, call.deadline, last));
+  QUANTD_ASSIGN_OR_RETURN(const bool ended, Pump(sender, receiver, payload, attempt, call, last));
   const absl::Status status = ended ? Finish(call.deadline) : absl::OkStatus();
   if (!receiver.finished()) QUANTD_RETURN_IF_ERROR(attempt.Explain(status));
   absl::StatusOr<Outcome> outcome = receiver.Finish();
@@ -90,13 +88,14 @@ absl::StatusOr<Outcome> Exchange::Run(Segment& segment, Payload& payload, const 
 }
 
 absl::StatusOr<bool> Exchange::Pump(Sender& sender, Receiver& receiver, Payload& payload,
-                                    Watch::Attempt& attempt, absl::Time deadline, bool last) {
+                                    Watch::Attempt& attempt, const CallOptions& call, bool last) {
   // A stream's own deadline comes first, so that the server learns why it ended.
-  if (last) deadline += kGrace;
+  const absl::Time deadline = call.deadline + (last ? kGrace : absl::ZeroDuration());
   QUANTD_RETURN_IF_ERROR(Write(sender, last));
   Read();
   bool ended = false;
   while (stream_->busy()) {
+    if (call.tick) call.tick();
     bool ok = false;
     const bool* side =
         stream_->Next(ok, std::min(deadline - absl::Now(), kGrace), !last && sender.finished());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <absl/strings/str_cat.h>
 #include <grpcpp/generic/generic_stub.h>
 
 #include <map>
@@ -14,6 +15,7 @@ namespace quantd::client {
 
 using Headers = std::map<std::string, std::string>;
 
+inline std::string MethodOf(wire::Rpc rpc) { return absl::StrCat("/quantd.v1.Quantizer/", rpc); }
 void Prepare(grpc::ClientContext& context, const Headers& headers, absl::Time deadline);
 
 // One stream. It keeps one read and one write outstanding, on the thread that runs it.
@@ -58,7 +60,7 @@ class Exchange {
 
   // Returns whether the server has ended the stream.
   absl::StatusOr<bool> Pump(Sender& sender, Receiver& receiver, Payload& payload,
-                            Watch::Attempt& attempt, absl::Time deadline, bool last);
+                            Watch::Attempt& attempt, const CallOptions& call, bool last);
   absl::Status Write(Sender& sender, bool last);
   void Read();
   // Cancels the stream if it has not ended by the deadline.

@@ -8,9 +8,19 @@
 namespace quantd::client {
 
 absl::Status CheckWanted(const CallOptions& call) {
+  if (call.tick) call.tick();
   if (call.stop.stop_requested()) return absl::CancelledError("the call was cancelled");
   if (absl::Now() >= call.deadline) return absl::DeadlineExceededError("Deadline Exceeded");
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_lock<std::timed_mutex>> LockFor(std::timed_mutex& mutex,
+                                                           const CallOptions& call) {
+  std::unique_lock lock(mutex, std::defer_lock);
+  while (!lock.try_lock_for(std::chrono::milliseconds(10))) {
+    QUANTD_RETURN_IF_ERROR(CheckWanted(call));
+  }
+  return lock;
 }
 
 template <class F>
@@ -28,7 +38,7 @@ absl::Status Payload::Guarded(const F& call) {
 }
 
 absl::Status Payload::Open() {
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   for (const Part& part : signature_.inputs) {
     QUANTD_RETURN_IF_ERROR(source_.Open(part));
     progress_.bytes_to_send += part.bytes();
@@ -37,7 +47,29 @@ absl::Status Payload::Open() {
     QUANTD_RETURN_IF_ERROR(sink_.Open(part));
     progress_.bytes_to_receive += part.bytes();
   }
-  return absl::OkStatus();
+  lock.Release();
+  return call_.cuda_stream ? AwaitGpu() : absl::OkStatus();
+}
+
+std::optional<gpu::Allocation> Payload::OnGpu(const void* address) const {
+  return call_.cuda_stream ? gpu::Find(address) : std::nullopt;
+}
+
+// Outputs count too: earlier work on the stream may still be reading that memory.
+absl::Status Payload::AwaitGpu() {
+  std::optional<gpu::Allocation> first;
+  for (const auto* parts : {&signature_.inputs, &signature_.outputs}) {
+    for (const Part& part : *parts) {
+      const auto found = OnGpu(Locate({&part, 0, part.bytes()}, parts == &signature_.inputs));
+      if (!first) first = found;
+      if (found && found->device != first->device) {
+        return Invalid("part '", part.name, "' is on GPU ", found->device,
+                       ", but another is on GPU ", first->device);
+      }
+    }
+  }
+  may_share_gpu_ = first.has_value();
+  return first ? gpu::AwaitStream(*first, call_) : absl::OkStatus();
 }
 
 Segment Payload::Whole(Request request) const {
@@ -49,7 +81,7 @@ Segment Payload::Whole(Request request) const {
 
 const uint8_t* Payload::Locate(const Stretch& stretch, bool input) {
   if (stretch.bytes == 0 || stretch.part->ragged) return nullptr;
-  if (input) return Lend(stretch, 0, stretch.bytes);
+  if (input) return Borrow(stretch, 0, stretch.bytes);
   const uint8_t* room = nullptr;
   // A failure shows in the Deliver that follows.
   Guarded([&] {
@@ -60,6 +92,11 @@ const uint8_t* Payload::Locate(const Stretch& stretch, bool input) {
 }
 
 const uint8_t* Payload::Lend(const Stretch& stretch, int64_t at, int64_t bytes) {
+  const uint8_t* lent = Borrow(stretch, at, bytes);
+  return OnGpu(lent) ? nullptr : lent;
+}
+
+const uint8_t* Payload::Borrow(const Stretch& stretch, int64_t at, int64_t bytes) {
   const uint8_t* lent = nullptr;
   // A failure shows in the Read that follows.
   Guarded([&] {
@@ -70,6 +107,10 @@ const uint8_t* Payload::Lend(const Stretch& stretch, int64_t at, int64_t bytes) 
 }
 
 absl::Status Payload::Read(const Stretch& stretch, int64_t at, MutableByteView out) {
+  const uint8_t* lent = call_.cuda_stream ? Borrow(stretch, at, std::ssize(out)) : nullptr;
+  if (const auto allocation = OnGpu(lent)) {
+    return gpu::Copy(out.data(), lent, out.size(), *allocation, call_);
+  }
   return Guarded([&] { return source_.Read(*stretch.part, stretch.offset + at, out); });
 }
 
@@ -82,18 +123,20 @@ absl::Status Payload::Deliver(Stretch& stretch, const absl::Cord& elements) {
     progress_.bytes_received += bytes;
     return absl::OkStatus();
   }));
-  if (room != nullptr) {
+  const std::optional<gpu::Allocation> allocation = OnGpu(room);
+  if (room != nullptr && !allocation) {
     CopyCord(elements, room);
     return absl::OkStatus();
   }
-  if (const auto flat = elements.TryFlat()) {
-    return Guarded([&] { return sink_.Write(*stretch.part, offset, AsBytes(*flat)); });
-  }
+  const auto write = [&](ByteView flat) {
+    if (allocation) return gpu::Copy(room, flat.data(), flat.size(), *allocation, call_);
+    return Guarded([&] { return sink_.Write(*stretch.part, offset, flat); });
+  };
+  if (const auto flat = elements.TryFlat()) return write(AsBytes(*flat));
   // gRPC's slices end anywhere, even inside an element.
   const auto joined = std::make_unique_for_overwrite<uint8_t[]>(bytes);
   CopyCord(elements, joined.get());
-  return Guarded(
-      [&] { return sink_.Write(*stretch.part, offset, {joined.get(), elements.size()}); });
+  return write({joined.get(), elements.size()});
 }
 
 void Payload::Count(int64_t sent, int64_t received) {

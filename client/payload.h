@@ -2,8 +2,11 @@
 
 #include <absl/strings/cord.h>
 
+#include <atomic>
+#include <mutex>
 #include <vector>
 
+#include "client/gpu.h"
 #include "common/mutex.h"
 #include "common/request.h"
 #include "quantd/client.h"
@@ -28,6 +31,9 @@ struct Segment {
 
 // Why the call must end now, if it must.
 absl::Status CheckWanted(const CallOptions& call);
+// Waits for the mutex only while the call is wanted.
+absl::StatusOr<std::unique_lock<std::timed_mutex>> LockFor(std::timed_mutex& mutex,
+                                                           const CallOptions& call);
 
 // The caller's source, sink and progress callback, used by one thread at a time. Their errors are
 // marked as permanent, and after one they are not called again. Thread-safe.
@@ -41,10 +47,14 @@ class Payload {
   // With every part in full.
   Segment Whole(Request request) const;
 
-  // Where a whole part lies, if it is in memory.
+  // Whether some part is in a GPU's memory, and a server may be asked to use it there.
+  bool may_share_gpu() const { return may_share_gpu_; }
+  void ShareNoGpu() { may_share_gpu_ = false; }
+
+  // Where a whole part lies, if it is in the host's memory or a GPU's.
   const uint8_t* Locate(const Stretch& stretch, bool input);
 
-  // `at` counts from the start of the stretch.
+  // `at` counts from the start of the stretch. This lends only the host's memory.
   const uint8_t* Lend(const Stretch& stretch, int64_t at, int64_t bytes);
   absl::Status Read(const Stretch& stretch, int64_t at, MutableByteView out);
   // Delivers whole elements at `stretch.reached`, and moves that on.
@@ -56,11 +66,15 @@ class Payload {
  private:
   template <class F>
   absl::Status Guarded(const F& call);
+  const uint8_t* Borrow(const Stretch& stretch, int64_t at, int64_t bytes);
+  std::optional<gpu::Allocation> OnGpu(const void* address) const;
+  absl::Status AwaitGpu();
 
   const Signature& signature_;
   Source& source_;
   Sink& sink_;
   const CallOptions& call_;
+  std::atomic<bool> may_share_gpu_ = false;
   Mutex mutex_;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   Progress progress_ ABSL_GUARDED_BY(mutex_);

@@ -2,7 +2,6 @@
 
 #include <absl/time/clock.h>
 #include <fcntl.h>
-#include <poll.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -10,7 +9,6 @@
 
 #include "client/payload.h"
 #include "common/status.h"
-#include "quantd/v1/quantizer.pb.h"
 
 namespace quantd::client {
 namespace {
@@ -19,12 +17,33 @@ constexpr absl::Duration kTick = absl::Milliseconds(20);
 // To pin gigabytes takes seconds.
 constexpr absl::Duration kPatience = absl::Minutes(2);
 
-bool Readable(const Descriptor& socket, absl::Duration within) {
-  pollfd watched{socket.get(), POLLIN, 0};
-  return poll(&watched, 1, static_cast<int>(absl::ToInt64Milliseconds(within))) > 0;
+}  // namespace
+
+absl::StatusOr<Descriptor> ConnectToShare(const std::string& socket_path, const char* flag) {
+  absl::StatusOr<Descriptor> socket = ConnectLocal(socket_path + kSharedMemorySuffix, kTick);
+  QUANTD_RETURN_IF_ERROR(Annotate(socket.status(), absl::StrCat("no server with ", flag)));
+  return socket;
 }
 
-}  // namespace
+absl::StatusOr<v1::ShareResponse> AskToShare(const Descriptor& socket,
+                                             const v1::ShareRequest& request, int descriptor,
+                                             absl::Duration patience, const CallOptions& call) {
+  QUANTD_RETURN_IF_ERROR(SendPacket(socket, request.SerializeAsString(), descriptor));
+  for (const absl::Time asked = absl::Now(); !Readable(socket, kTick);) {
+    QUANTD_RETURN_IF_ERROR(CheckWanted(call));
+    if (absl::Now() - asked > patience) return absl::UnavailableError("the server does not answer");
+  }
+  QUANTD_ASSIGN_OR_RETURN(const Packet packet, ReceivePacket(socket));
+  v1::ShareResponse reply;
+  if (reply.ParseFromString(packet.bytes)) return reply;
+  return absl::DataLossError("the server sent a message that cannot be parsed");
+}
+
+absl::StatusOr<std::string> RegionIn(const v1::ShareResponse& reply) {
+  QUANTD_RETURN_IF_ERROR(
+      absl::Status(static_cast<absl::StatusCode>(reply.code()), reply.message()));
+  return reply.region();
+}
 
 absl::StatusOr<std::shared_ptr<Region>> Region::Create(int64_t bytes) {
   if (bytes <= 0) return Invalid("a shared buffer cannot have ", bytes, " bytes");
@@ -50,32 +69,17 @@ Region::~Region() {
 
 absl::StatusOr<std::string> Region::Handle(const std::string& socket_path, const std::string& token,
                                            const CallOptions& call) {
-  std::unique_lock lock(mutex_, std::defer_lock);
-  while (!lock.try_lock_for(absl::ToChronoMilliseconds(kTick))) {
-    QUANTD_RETURN_IF_ERROR(CheckWanted(call));
-  }
+  QUANTD_ASSIGN_OR_RETURN(const auto lock, LockFor(mutex_, call));
   // The server sends nothing after its reply, so any event is the end.
   if (socket_.valid() && !Readable(socket_, absl::ZeroDuration())) return handle_;
-  absl::StatusOr<Descriptor> socket = ConnectLocal(socket_path + kSharedMemorySuffix, kTick);
-  QUANTD_RETURN_IF_ERROR(Annotate(socket.status(), "no server with --shared_memory_mib"));
+  QUANTD_ASSIGN_OR_RETURN(Descriptor socket, ConnectToShare(socket_path, "--shared_memory_mib"));
   v1::ShareRequest request;
   request.set_token(token);
-  QUANTD_RETURN_IF_ERROR(SendPacket(*socket, request.SerializeAsString(), memory_.get()));
-  for (const absl::Time asked = absl::Now(); !Readable(*socket, kTick);) {
-    QUANTD_RETURN_IF_ERROR(CheckWanted(call));
-    if (absl::Now() - asked > kPatience) {
-      return absl::UnavailableError("the server does not answer");
-    }
-  }
-  QUANTD_ASSIGN_OR_RETURN(const Packet packet, ReceivePacket(*socket));
-  v1::ShareResponse reply;
-  if (!reply.ParseFromString(packet.bytes)) {
-    return absl::DataLossError("the server sent a message that cannot be parsed");
-  }
-  QUANTD_RETURN_IF_ERROR(
-      absl::Status(static_cast<absl::StatusCode>(reply.code()), reply.message()));
-  socket_ = *std::move(socket);
-  return handle_ = reply.region();
+  QUANTD_ASSIGN_OR_RETURN(const v1::ShareResponse reply,
+                          AskToShare(socket, request, memory_.get(), kPatience, call));
+  QUANTD_ASSIGN_OR_RETURN(handle_, RegionIn(reply));
+  socket_ = std::move(socket);
+  return handle_;
 }
 
 }  // namespace quantd::client

@@ -8,8 +8,16 @@
 
 #include "common/local_socket.h"
 #include "quantd/client.h"
+#include "quantd/v1/quantizer.pb.h"
 
 namespace quantd::client {
+
+// These three speak to a server's socket for shared memory. `flag` is the one that opens it.
+absl::StatusOr<Descriptor> ConnectToShare(const std::string& socket_path, const char* flag);
+absl::StatusOr<v1::ShareResponse> AskToShare(const Descriptor& socket,
+                                             const v1::ShareRequest& request, int descriptor,
+                                             absl::Duration patience, const CallOptions& call);
+absl::StatusOr<std::string> RegionIn(const v1::ShareResponse& reply);
 
 // A sealed memfd, mapped here and offered to a server. Thread-safe.
 class Region {

@@ -121,19 +121,43 @@ class Tally {
   Summary summary_ ABSL_GUARDED_BY(mutex_);
 };
 
+// To open a stream would take longer than the work does.
+absl::StatusOr<Summary> RunOnGpu(Connection& connection, Segment& whole, Payload& payload,
+                                 const CallOptions& call) {
+  Outcome outcome;
+  const auto attempt = [&](Exchange& exchange) -> absl::Status {
+    QUANTD_ASSIGN_OR_RETURN(outcome, connection.Carry(exchange, whole, payload, call, false));
+    return absl::OkStatus();
+  };
+  QUANTD_RETURN_IF_ERROR(connection.WithStream(wire::RpcFor(whole.request), call, false, attempt));
+  return std::move(outcome.summary);
+}
+
 }  // namespace
 
-absl::StatusOr<Summary> RunInStripes(Connection& connection, const Operation& operation,
-                                     Payload& payload, const CallOptions& call) {
+absl::StatusOr<Summary> RunOperation(Connection& connection, const Operation& operation,
+                                     Source& source, Sink& sink, const CallOptions& call) {
+  const InCall in_call;
+  QUANTD_RETURN_IF_ERROR(in_call.status());
+  QUANTD_ASSIGN_OR_RETURN(const Signature signature, Describe(operation));
+  Payload payload(signature, source, sink, call);
+  QUANTD_RETURN_IF_ERROR(payload.Open());
   if (call.stripes < 0 || call.stripes > 256) {
     return Invalid("stripes is ", call.stripes, "; it must be from 0 to 256");
   }
+  Segment whole = payload.Whole({operation});
+  // A failure to find shared parts shows again in the call.
+  if (payload.may_share_gpu() &&
+      connection.sharing().Find(whole, payload, call).value_or(nullptr) != nullptr) {
+    return RunOnGpu(connection, whole, payload, call);
+  }
+  payload.ShareNoGpu();
   // With two on a connection, one can use the socket while the other copies.
   const int workers = call.stripes > 0 ? call.stripes : 2 * connection.connections();
   const Cutter cutter(operation, payload, workers, connection.stages());
-  Segment whole = payload.Whole({operation});
-  // One call saturates the bus by itself. A failure here shows again in Run.
-  const bool shared = cutter.count() > 1 && connection.FindShared(whole, payload, call).ok() &&
+  // One call saturates the bus by itself.
+  const bool shared = (cutter.count() > 1 || connection.stages()) &&
+                      connection.sharing().Find(whole, payload, call).ok() &&
                       whole.request.shared.size() == whole.inputs.size() + whole.outputs.size();
   if (cutter.count() == 1 || shared) {
     QUANTD_ASSIGN_OR_RETURN(Outcome outcome, shared ? connection.Run(whole, payload, call)
@@ -142,14 +166,15 @@ absl::StatusOr<Summary> RunInStripes(Connection& connection, const Operation& op
   }
 
   Tally tally;
-  // The first stripe's failure is the one that a single call would have met.
-  QUANTD_RETURN_IF_ERROR(InParallel(cutter.count(), workers, [&](size_t index) -> absl::Status {
+  const auto run = [&](size_t index) -> absl::Status {
     std::optional<Segment> segment = cutter.Cut(static_cast<int64_t>(index));
     if (!segment) return absl::InternalError("a bad stripe");
     QUANTD_ASSIGN_OR_RETURN(const Outcome outcome, connection.RunStaged(*segment, payload, call));
     tally.Add(index, outcome.summary);
     return absl::OkStatus();
-  }));
+  };
+  // The first stripe's failure is the one that a single call would have met.
+  QUANTD_RETURN_IF_ERROR(InParallel(cutter.count(), workers, run, call.tick));
   return tally.Result(cutter.count());
 }
 

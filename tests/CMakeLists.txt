@@ -55,13 +55,18 @@ add_executable(quantd_tests
 target_link_libraries(quantd_tests PRIVATE
   quantd_cpu_kernels quantd_passes quantd_test_support hwy::hwy nlohmann_json::nlohmann_json)
 if(QUANTD_HAS_CUDA)
-  target_sources(quantd_tests PRIVATE cuda/plans_test.cc)
+  target_sources(quantd_tests PRIVATE cuda/device_memory_test.cc cuda/plans_test.cc)
   target_link_libraries(quantd_tests PRIVATE quantd_cuda_kernels)
   # It defines all of the CUDA runtime that the server uses, so the linker takes none of the real one.
+  # The client finds it under the driver's name.
   list(JOIN QUANTD_GPUS "$<SEMICOLON>" gpus)
-  add_executable(quantd_fake_gpu_tests cuda/fake_runtime.cc cuda/two_gpus_test.cc)
-  target_link_libraries(quantd_fake_gpu_tests PRIVATE quantd_cuda_kernels quantd_test_support)
-  target_compile_definitions(quantd_fake_gpu_tests PRIVATE QUANTD_HAS_HOPPER=$<IN_LIST:90,${gpus}>)
+  add_library(quantd_fake_cuda SHARED cuda/fake_runtime.cc)
+  set_target_properties(quantd_fake_cuda PROPERTIES
+    OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY fake)
+  target_include_directories(quantd_fake_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_definitions(quantd_fake_cuda PUBLIC QUANTD_HAS_HOPPER=$<IN_LIST:90,${gpus}>)
+  add_executable(quantd_fake_gpu_tests cuda/sharing_test.cc cuda/two_gpus_test.cc)
+  target_link_libraries(quantd_fake_gpu_tests PRIVATE quantd_fake_cuda quantd_cuda_kernels quantd_test_support)
   quantd_unity(quantd_fake_gpu_tests 2)
   add_test(NAME quantd_fake_gpu_tests COMMAND quantd_fake_gpu_tests)
 endif()

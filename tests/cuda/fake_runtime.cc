@@ -4,6 +4,8 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <optional>
+#include <utility>
 
 namespace quantd::test {
 
@@ -22,10 +24,12 @@ namespace {
 constexpr int kUnaskedSharedBytes = 48 << 10;
 
 thread_local int current = 0;
+thread_local int pushed = 0;
 
 struct Owned {
   int device;
   size_t bytes;
+  uint64_t id;
 };
 
 // Streams, events, pools and device memory, by their addresses.
@@ -40,7 +44,8 @@ template <class T>
 cudaError_t Create(T** out, size_t bytes = 1) {
   const std::scoped_lock lock(MachineMutex());
   void* memory = std::aligned_alloc(256, (bytes + 255) / 256 * 256);
-  Objects()[static_cast<const char*>(memory)] = {current, bytes};
+  static uint64_t count = 0;
+  Objects()[static_cast<const char*>(memory)] = {current, bytes, ++count};
   *out = static_cast<T*>(memory);
   return cudaSuccess;
 }
@@ -57,16 +62,50 @@ cudaError_t Misuse(const std::string& what) {
   return cudaErrorInvalidValue;
 }
 
+// The object that has this address, if one does.
+std::optional<std::pair<const char*, Owned>> Around(const void* address) {
+  const std::scoped_lock lock(MachineMutex());
+  auto found = Objects().upper_bound(static_cast<const char*>(address));
+  if (found == Objects().begin()) return std::nullopt;
+  --found;
+  return address < found->first + found->second.bytes ? std::optional(*found) : std::nullopt;
+}
+
 // The bytes must lie within one object of the current device.
 cudaError_t Use(const char* what, const void* object, size_t bytes = 1) {
-  const std::scoped_lock lock(MachineMutex());
-  const auto* start = static_cast<const char*>(object);
-  auto found = Objects().upper_bound(start);
-  if (found != Objects().begin() && (--found)->second.device == current &&
-      start + bytes <= found->first + found->second.bytes) {
+  const auto found = Around(object);
+  if (found && found->second.device == current &&
+      static_cast<const char*>(object) + bytes <= found->first + found->second.bytes) {
     return cudaSuccess;
   }
+  const std::scoped_lock lock(MachineMutex());
   return Misuse(std::string("a foreign ") + what);
+}
+
+cudaError_t Copy(void* to, const void* from, size_t bytes) {
+  int on_device = 0;
+  for (const void* side : {static_cast<const void*>(to), from}) {
+    if (!Around(side)) continue;
+    if (const cudaError_t error = Use("allocation", side, bytes)) return error;
+    ++on_device;
+  }
+  std::memcpy(to, from, bytes);
+  const std::scoped_lock lock(MachineMutex());
+  if (on_device == 1) Current().bus_bytes += bytes;
+  return on_device > 0 ? cudaSuccess : Misuse("a copy within the host");
+}
+
+CUresult RangeOf(const char** base, size_t* bytes, const void* address) {
+  const auto found = Around(address);
+  if (!found) return CUDA_ERROR_NOT_FOUND;
+  *base = found->first;
+  *bytes = found->second.bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult QueryCaller() {
+  const std::scoped_lock lock(MachineMutex());
+  return TheMachine().callers_busy ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
 CUresult EncodeTensorMap(CUtensorMap* /*map*/, CUtensorMapDataType /*type*/, cuuint32_t /*rank*/,
@@ -132,6 +171,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   const FakeGpu& gpu = TheMachine().gpus.at(device);
   *properties = {};
   std::strcpy(properties->name, "Fake");
+  properties->uuid.bytes[0] = static_cast<char>(device);
   properties->major = gpu.capability / 10;
   properties->minor = gpu.capability % 10;
   properties->multiProcessorCount = 132;
@@ -143,9 +183,11 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   *free = *total = size_t{1} << 30;
   return cudaSuccess;
 }
-cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsigned,
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
                                              unsigned long long, cudaDriverEntryPointQueryResult*) {
-  *function = reinterpret_cast<void*>(EncodeTensorMap);
+  *function = std::strcmp(name, "cuMemGetAddressRange") == 0
+                  ? reinterpret_cast<void*>(RangeOf)
+                  : reinterpret_cast<void*>(EncodeTensorMap);
   return cudaSuccess;
 }
 
@@ -203,15 +245,23 @@ cudaError_t cudaHostRegister(void*, size_t, unsigned flags) {
   return flags == cudaHostRegisterPortable ? cudaSuccess : Misuse("memory pinned for one device");
 }
 cudaError_t cudaHostUnregister(void*) { return cudaSuccess; }
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t stream) {
   if (const cudaError_t error = Use("stream", stream)) return error;
-  if (const cudaError_t error =
-          Use("allocation", kind == cudaMemcpyHostToDevice ? to : from, bytes)) {
-    return error;
-  }
-  std::memcpy(to, from, bytes);
+  return Copy(to, from, bytes);
+}
+cudaError_t cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t handle, unsigned) {
+  std::memcpy(memory, &handle, sizeof(*memory));
+  if (!Around(*memory)) return cudaErrorInvalidValue;
+  if (const cudaError_t error = Use("handle", *memory)) return error;
+  const std::scoped_lock lock(MachineMutex());
+  ++Current().mapped;
+  ++Current().mappings;
   return cudaSuccess;
+}
+cudaError_t cudaIpcCloseMemHandle(void*) {
+  const std::scoped_lock lock(MachineMutex());
+  return --Current().mapped >= 0 ? cudaSuccess : Misuse("an unmapping of nothing");
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel) {
@@ -248,6 +298,51 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ke
   gpu.large_launches += shared > kUnaskedSharedBytes ? 1 : 0;
   gpu.cluster_launches += static_cast<int>(config->numAttrs);
   return cudaSuccess;
+}
+
+// The driver's interface, which the client looks up. A context is its device's number, plus one.
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* wanted, void** into,
+                                CUdeviceptr address) {
+  const auto found = Around(reinterpret_cast<const void*>(address));
+  for (unsigned i = 0; found && i < count; ++i) {
+    const auto& [base, owned] = *found;
+    const auto give = [&](CUpointer_attribute attribute, auto value) {
+      if (wanted[i] == attribute) std::memcpy(into[i], &value, sizeof(value));
+    };
+    give(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_MEMORYTYPE_DEVICE);
+    give(CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, base);
+    give(CU_POINTER_ATTRIBUTE_RANGE_SIZE, owned.bytes);
+    give(CU_POINTER_ATTRIBUTE_BUFFER_ID, owned.id);
+    give(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, owned.device);
+    give(CU_POINTER_ATTRIBUTE_CONTEXT, intptr_t{owned.device + 1});
+  }
+  return CUDA_SUCCESS;
+}
+CUresult cuCtxPushCurrent(CUcontext context) {
+  pushed = std::exchange(current, static_cast<int>(reinterpret_cast<intptr_t>(context) - 1));
+  return CUDA_SUCCESS;
+}
+CUresult cuCtxPopCurrent(CUcontext*) {
+  current = pushed;
+  return CUDA_SUCCESS;
+}
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
+  *uuid = {{static_cast<char>(device)}};
+  return CUDA_SUCCESS;
+}
+CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr base) {
+  std::memcpy(handle, &base, sizeof(base));
+  return CUDA_SUCCESS;
+}
+CUresult cuStreamQuery(CUstream) { return QueryCaller(); }
+CUresult cuStreamSynchronize(CUstream) { return CUDA_SUCCESS; }
+CUresult cuEventCreate(CUevent*, unsigned) { return CUDA_SUCCESS; }
+CUresult cuEventRecord(CUevent, CUstream) { return CUDA_SUCCESS; }
+CUresult cuEventQuery(CUevent) { return QueryCaller(); }
+CUresult cuEventDestroy(CUevent) { return CUDA_SUCCESS; }
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream) {
+  return static_cast<CUresult>(
+      Copy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes));
 }
 }
 // NOLINTEND

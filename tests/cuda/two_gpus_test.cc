@@ -1,33 +1,15 @@
 // The CUDA backend and the kernels' launchers, on machines that are not at hand.
 #include <future>
 
-#include "tests/cuda/fake_runtime.h"
-#include "tests/support/servers.h"
+#include "tests/cuda/fake_server.h"
 
 namespace quantd::test {
 namespace {
 
 using absl::StatusCode;
 
-class FakeGpuTest : public testing::Test {
+class FakeGpuTest : public FakeServerTest {
  protected:
-  FakeGpuTest() {
-    options_.engine.backend.slot_bytes = 4 << 20;
-    options_.engine.backend.pool_bytes = 32 << 20;
-    options_.metrics_listen = "127.0.0.1:0";
-  }
-  void TearDown() override {
-    server_ = nullptr;
-    EXPECT_EQ(TheMachine().misuses, std::vector<std::string>());
-  }
-
-  absl::Status Start(FakeMachine machine) {
-    TheMachine() = std::move(machine);
-    auto backend = server::OpenCudaBackend(options_.engine.backend);
-    if (backend.ok()) server_ = std::make_unique<TestServer>(*std::move(backend), options_);
-    return backend.status();
-  }
-
   // Weights go to the emptier device, so two of one size are on both. Every kind of kernel runs on
   // each, from threads that serve both.
   void WorkOnBoth() {
@@ -51,10 +33,6 @@ class FakeGpuTest : public testing::Test {
     }
     server_ = nullptr;
   }
-
-  server::ServerOptions options_ = SmallOptions();
-  std::unique_ptr<TestServer> server_;
-  Random random_{2};
 };
 
 TEST_F(FakeGpuTest, EachOfTwoAlikeGetsItsOwnKernelAttributes) {

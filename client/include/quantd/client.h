@@ -73,6 +73,12 @@ struct CallOptions {
   // Headers, such as "traceparent" or "x-request-id", which the server logs. A call that has any
   // gets a stream of its own.
   std::map<std::string, std::string> metadata = {};
+  // A cudaStream_t; nullptr is the default stream. If it is set, views and what a Source lends or a
+  // Sink receives into may be in a GPU's memory. The call first waits for the stream's work so far.
+  std::optional<void*> cuda_stream = {};
+  // Called at least every 100 ms or so while the call waits, on its threads, the caller's among
+  // them. It is for an event loop or an interpreter that must look for signals, and may use `stop`.
+  std::function<void()> tick = nullptr;
 };
 
 struct MatmulOptions {
@@ -242,6 +248,12 @@ class Client {
   // Needs a unix: address. A part that lies in the buffer then crosses no socket in this client's
   // calls. After a call has failed, the server may go on with its parts for a moment.
   absl::StatusOr<SharedBuffer> AllocateShared(int64_t bytes, const CallOptions& call = {}) const;
+
+  // Calls with a `cuda_stream` share device memory by themselves where they can, and copy it
+  // elsewhere. This shares the allocation at `address` ahead of them, or says why it cannot.
+  absl::Status ShareDeviceMemory(const void* address, const CallOptions& call = {}) const;
+  // Has the server let go of all of it now. It does so by itself soon after memory is freed.
+  void UnshareDeviceMemory() const;
 
  private:
   explicit Client(std::shared_ptr<client::Connection> connection)
