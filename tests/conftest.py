@@ -1,3 +1,5 @@
+import importlib.util
+
 import pytest
 from programs import Server, issue
 
@@ -10,9 +12,19 @@ def server():
         yield running
 
 
-@pytest.fixture(scope="session")
-def client(server):
+@pytest.fixture(params=["native", "plain"])
+def form(request, monkeypatch):
+    """The form that Python clients take, here and in child processes."""
+    if request.param == "native" and not importlib.util.find_spec("_quantd"):
+        pytest.skip("the native client is not built (QUANTD_PYTHON)")
+    monkeypatch.setenv("QUANTD_PLAIN", str(int(request.param == "plain")))
+    return request.param
+
+
+@pytest.fixture
+def client(server, form):
     with quantd.Client(server.address) as connected:
+        assert connected.native == (form == "native")
         yield connected
 
 

@@ -1,6 +1,7 @@
 """Each way to install, used from outside the checkout for a real call by one of the examples."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -87,6 +88,27 @@ def test_pip(server, repository, tmp_path, source):
         cwd=tmp_path,
     )
     assert output == "262144 bytes became 73728\nlargest error: 0.0\ny[0] = 256.0\n"
+
+
+def test_the_wheel_carries_its_libraries_and_lives_beside_grpcio(server, tmp_path):
+    wheel = run(ROOT / "scripts/wheel").split()[-1]
+    assert "manylinux" in wheel
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    run(python, "-m", "pip", "install", wheel)
+    program = f"""
+import os, numpy as np, quantd
+native = quantd.Client('{server.address}')
+os.environ['QUANTD_PLAIN'] = '1'
+for client in (native, quantd.Client('{server.address}'), native):
+    print(client.native, client.quantize(np.ones(64, 'f'), 'nf4').nbytes)
+print(*{{line.split()[-1] for line in open('/proc/self/maps')}})
+"""
+    *calls, files = run(python, "-I", "-c", program, cwd=tmp_path).splitlines()
+    assert calls == ["True 36", "False 36", "True 36"]
+    libraries = [name for name in files.split() if re.search("lib(grpc|absl|protobuf)", name)]
+    assert libraries
+    assert all(name.startswith(str(tmp_path)) for name in libraries)
 
 
 def test_grpcurl(server):

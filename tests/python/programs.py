@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.error
@@ -97,6 +98,13 @@ class Process:
             return condition()
 
         return eventually(alive_and_met)
+
+
+def python(program, **options):
+    """Runs a program that finds the same modules as the tests do."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    head = "import sys, numpy as np, quantd\n"
+    return Process(sys.executable, "-c", head + program, env=environment, **options)
 
 
 class Server(Process):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
+from arrays import normal, same_parts
 from programs import ROOT, Server, eventually, free_port, issue, run
 from safetensors.numpy import load_file, save_file
 
@@ -24,16 +25,6 @@ SPECS = [
     "fp8:scale=tensor",
     "int4:symmetric=false",
 ]
-
-
-def normal(*shape, dtype=np.float16, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
-
-
-def same_parts(a, b):
-    return a.parts.keys() == b.parts.keys() and all(
-        a.parts[name].tobytes() == b.parts[name].tobytes() for name in a.parts
-    )
 
 
 def test_the_schema_is_the_servers(tmp_path):
@@ -150,7 +141,7 @@ def test_bad_tensors_are_named_and_the_client_goes_on(client):
     assert client.info().devices[0]["id"] == "cpu"
 
 
-def test_a_dead_server_and_a_timeout_are_named():
+def test_a_dead_server_and_a_timeout_are_named(form):
     address = f"127.0.0.1:{free_port()}"
     with pytest.raises(quantd.QuantdError, match=address) as failure:
         quantd.Client(address, retry_timeout=0.1).info()
@@ -170,7 +161,7 @@ def test_a_dead_server_and_a_timeout_are_named():
             assert failure.value.code == "DEADLINE_EXCEEDED"
 
 
-def test_no_call_fails_as_replicas_come_and_go():
+def test_no_call_fails_as_replicas_come_and_go(form):
     values, x = normal(4096, 4096), normal(1, 64)
     late = f"127.0.0.1:{free_port()}"
     with contextlib.ExitStack() as stack:
@@ -201,7 +192,7 @@ def test_no_call_fails_as_replicas_come_and_go():
             caller.result()
 
 
-def test_mutual_tls_and_tokens_with_rotation(certificates, monkeypatch):
+def test_mutual_tls_and_tokens_with_rotation(certificates, monkeypatch, form):
     monkeypatch.chdir(certificates)
     (certificates / "tokens").write_text("right\n")
     flags = "--tls_cert=server.crt --tls_key=server.key --tls_client_ca=ca.crt --token_file=tokens"

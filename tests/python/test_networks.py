@@ -2,10 +2,8 @@
 
 import functools
 import itertools
-import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from networks import NameServer, endpoint, http_proxy, slow_link
-from programs import BIN, ROOT, Process, Server, eventually, run, sharing_server
+from programs import BIN, Process, Server, eventually, python, run, sharing_server
 from safetensors.numpy import load_file, save_file
 
 import quantd
@@ -22,14 +20,14 @@ ONES = np.ones((2, 64), np.float16)
 QUANTIZED = 'quantd_operations_total{device="cpu",rpc="Quantize"'
 
 
+@pytest.fixture(autouse=True)
+def plain_beside_quantctl(monkeypatch):
+    """Where a test asks for no `form`, quantctl stands for the C++ client."""
+    monkeypatch.setenv("QUANTD_PLAIN", "1")
+
+
 def random(*shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
-
-
-def python(program, **options):
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "client/python")}
-    head = "import sys, numpy as np, quantd\n"
-    return Process(sys.executable, "-c", head + program, env=environment, **options)
 
 
 def quantize_file(address, folder, name, *flags):
@@ -37,7 +35,7 @@ def quantize_file(address, folder, name, *flags):
     return [BIN / "quantctl", "--server", address, *arguments, "--scheme=nf4", *flags]
 
 
-def test_a_frozen_replica_gets_no_new_calls_and_its_calls_move(tmp_path):
+def test_a_frozen_replica_gets_no_new_calls_and_its_calls_move(tmp_path, form):
     large = random(4096, 4096)
     save_file({f"l{i}.weight": large[:2048] for i in range(24)}, tmp_path / "in.safetensors")
     with Server() as healthy, Server() as frozen, ThreadPoolExecutor() as threads:
@@ -45,7 +43,8 @@ def test_a_frozen_replica_gets_no_new_calls_and_its_calls_move(tmp_path):
         with Process(*quantize_file(both, tmp_path, "moved")) as job:
             job.wait_for(lambda: frozen.total(QUANTIZED) > 0)
             job.process.send_signal(signal.SIGSTOP)
-            busy, idle = quantd.Client(both), quantd.Client(both)
+            # A call that went to the frozen one would have to be tried again, which `idle` may not.
+            busy, idle = quantd.Client(both), quantd.Client(both, retry_timeout=0)
             expected, weights = busy.quantize(large, "nf4"), busy.put_weights(ONES, "nf4")
             for client in [busy, idle] * 8:
                 client.matmul(weights, ONES, metadata={"x-request-id": "own stream"})
@@ -56,8 +55,6 @@ def test_a_frozen_replica_gets_no_new_calls_and_its_calls_move(tmp_path):
             bulk = threads.submit(busy.quantize, large, "nf4", timeout=60)
             small = [threads.submit(busy.matmul, weights, ONES, timeout=60) for _ in range(3)]
             time.sleep(5)
-            # A call that went to the frozen one would have to be tried again, which this forbids.
-            idle._connection._retry_timeout = 0
             for _ in range(8):
                 assert idle.quantize(ONES, "nf4", timeout=60).nbytes == 72
                 assert idle.matmul(weights, ONES, timeout=60)[0, 0] == 64
@@ -75,7 +72,7 @@ def test_a_frozen_replica_gets_no_new_calls_and_its_calls_move(tmp_path):
         )
 
 
-def test_a_lone_server_that_pauses_keeps_its_calls():
+def test_a_lone_server_that_pauses_keeps_its_calls(form):
     with Server() as server, quantd.Client(server.address, retry_timeout=0) as client:
         client.quantize(ONES, "nf4")
         server.freeze()
@@ -140,7 +137,7 @@ quantd.Client('{address}').dequantize(quantd.QuantizedTensor('nf4', 'f32', (1 <<
         "drop_weights(weights{})",
     ],
 )
-def test_a_deadline_and_ctrl_c_end_any_call_to_a_frozen_server(call):
+def test_a_deadline_and_ctrl_c_end_any_call_to_a_frozen_server(call, form):
     with Server() as server:
         program = f"""
 import faulthandler, signal
@@ -184,7 +181,7 @@ def test_quantctl_ends_with_input_in_a_frozen_servers_socket(tmp_path, end):
             assert job.process.wait(10) == (1 if flags else -signal.SIGINT), job.log()
 
 
-def test_a_proxy_is_used_only_where_it_can_help(server, monkeypatch):
+def test_a_proxy_is_used_only_where_it_can_help(server, monkeypatch, form):
     asked, port = [], endpoint(server.address)[1]
     with http_proxy(server.address, asked) as proxy:
         for name in ("no_proxy", "no_grpc_proxy", "grpc_proxy", "https_proxy"):
@@ -220,7 +217,7 @@ def test_a_name_that_does_not_exist_yet_is_looked_up_every_few_seconds(server):
 
 
 @pytest.mark.parametrize("parent", ["idle", "busy"])
-def test_forked_workers_may_inherit_a_client_or_make_their_own(server, parent):
+def test_forked_workers_may_inherit_a_client_or_make_their_own(server, parent, form):
     program = f"""
 import multiprocessing, threading
 ones = np.ones((2, 64), 'f')

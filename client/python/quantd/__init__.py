@@ -1,13 +1,16 @@
 """The client of quantd, a service that quantizes, dequantizes and multiplies tensors."""
 
+from quantd._aio import AsyncClient
 from quantd._client import Client, ServerInfo
 from quantd._credentials import Tls
 from quantd._errors import InvalidArgumentError, QuantdError
-from quantd._values import QuantizedTensor, Weights
+from quantd._values import Part, QuantizedTensor, Weights
 
 __all__ = [
+    "AsyncClient",
     "Client",
     "InvalidArgumentError",
+    "Part",
     "QuantdError",
     "QuantizedTensor",
     "ServerInfo",

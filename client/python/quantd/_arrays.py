@@ -1,10 +1,10 @@
 """NumPy arrays and PyTorch tensors, as typed bytes and back. PyTorch is never imported here."""
 
+import functools
 import importlib
 import math
 import sys
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -15,20 +15,21 @@ from quantd._schema import DTYPE_NAMES, Message
 Bytes = npt.NDArray[np.uint8]
 # A NumPy array or a PyTorch tensor.
 Array = Any
+Shape = tuple[int, ...]
 
-# As both libraries spell them.
-_NAMES = {
-    "f32": "float32",
-    "f16": "float16",
-    "bf16": "bfloat16",
-    "u8": "uint8",
-    "i8": "int8",
-    "u32": "uint32",
-    "i32": "int32",
-    "i64": "int64",
-    "f8_e4m3": "float8_e4m3fn",
+# As both libraries spell them, and their sizes.
+_TYPES = {
+    "f32": ("float32", 4),
+    "f16": ("float16", 2),
+    "bf16": ("bfloat16", 2),
+    "u8": ("uint8", 1),
+    "i8": ("int8", 1),
+    "u32": ("uint32", 4),
+    "i32": ("int32", 4),
+    "i64": ("int64", 8),
+    "f8_e4m3": ("float8_e4m3fn", 1),
 }
-_SHORT_NAMES = {long: short for short, long in _NAMES.items()}
+_SHORT_NAMES = {long: short for short, (long, _) in _TYPES.items()}
 
 
 def device_of(array: Array) -> Any:
@@ -37,32 +38,76 @@ def device_of(array: Array) -> Any:
     return array.device if torch is not None and isinstance(array, torch.Tensor) else None
 
 
-@dataclass(frozen=True)
-class Buffer:
+def gpu_of(*arrays: Array) -> Any:
+    """The device of the first that is on an NVIDIA GPU, or None."""
+    for array in arrays:
+        if getattr(array, "is_cuda", False) and sys.modules["torch"].version.cuda:
+            return array.device
+    return None
+
+
+@functools.cache
+def _long_name(dtype: Any) -> str:
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+
+
+def short_name(dtype: Any, role: str) -> str:
+    """Of a NumPy or PyTorch dtype."""
+    if (name := _SHORT_NAMES.get(_long_name(dtype))) is None:
+        raise InvalidArgumentError(
+            f"{role} has dtype {_long_name(dtype)}; convert it to one of {', '.join(_SHORT_NAMES)}"
+        )
+    return name
+
+
+@functools.cache
+def library_dtype(dtype: str, for_torch: bool) -> Any:
+    if for_torch:
+        return getattr(sys.modules["torch"], _TYPES[dtype][0])
+    if dtype != "bf16":
+        return np.dtype(np.uint8 if dtype == "f8_e4m3" else _TYPES[dtype][0])
+    try:
+        return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+    except ImportError:
+        raise InvalidArgumentError(
+            "NumPy has no bfloat16; pass PyTorch tensors, or install ml_dtypes"
+        ) from None
+
+
+def size_of(dtype: str, shape: Shape) -> int:
+    return math.prod(shape) * _TYPES[dtype][1]
+
+
+class Buffer(NamedTuple):
+    """`data` is flat uint8: a NumPy array, or a PyTorch tensor if it is on a GPU."""
+
     dtype: str
-    shape: tuple[int, ...]
-    data: Bytes
+    shape: Shape
+    data: Array
 
     @staticmethod
-    def of(array: Array, role: str) -> "Buffer":
-        """Copies only what is not contiguous, little-endian and on the host."""
-        is_tensor = device_of(array) is not None
-        if not is_tensor:
+    def of(array: Array, role: str, gpu: Any = None) -> "Buffer":
+        """Copies only what is not contiguous, little-endian, and on the host or on `gpu`."""
+        if (device := device_of(array)) is None:
             array = np.asarray(array)
-        name = str(array.dtype).removeprefix("torch.") if is_tensor else array.dtype.name
-        if name not in _SHORT_NAMES:
-            raise InvalidArgumentError(
-                f"{role} has dtype {name}; convert it to one of {', '.join(_SHORT_NAMES)}"
-            )
-        if math.prod(array.shape) == 0:
-            data = np.empty(0, np.uint8)
-        elif is_tensor:
-            flat = array.detach().cpu().contiguous().as_strided((array.numel(),), (1,))
-            data = flat.view(sys.modules["torch"].uint8).numpy()
-        else:
-            native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
-            data = native.reshape(-1).view(np.uint8)
-        return Buffer(_SHORT_NAMES[name], tuple(array.shape), data)
+            dtype, shape = short_name(array.dtype, role), array.shape
+            if not (array.flags.c_contiguous and array.dtype.isnative):
+                array = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+            return Buffer(dtype, shape, array.reshape(-1).view(np.uint8))
+        dtype, shape = short_name(array.dtype, role), tuple(array.shape)
+        if 0 in shape:
+            return Buffer(dtype, shape, np.empty(0, np.uint8))
+        dense = (array.detach() if device == gpu else array.detach().cpu()).contiguous()
+        flat = dense.as_strided((dense.numel(),), (1,)).view(sys.modules["torch"].uint8)
+        return Buffer(dtype, shape, flat if device == gpu else flat.numpy())
+
+    @staticmethod
+    def empty(dtype: str, shape: Shape, gpu: Any = None) -> "Buffer":
+        size = size_of(dtype, shape)
+        if gpu is None or size == 0:
+            return Buffer(dtype, shape, np.empty(size, np.uint8))
+        torch = sys.modules["torch"]
+        return Buffer(dtype, shape, torch.empty(size, dtype=torch.uint8, device=gpu))
 
     @staticmethod
     def of_part(part: Message, data: Bytes) -> "Buffer":
@@ -71,23 +116,27 @@ class Buffer:
         return Buffer(DTYPE_NAMES[part.tensor.dtype], shape, data)
 
     def to_array(self, device: Any) -> Array:
-        if device is not None:
-            torch = sys.modules["torch"]
-            dtype = getattr(torch, _NAMES[self.dtype])
-            if self.data.size == 0:
-                return torch.empty(self.shape, dtype=dtype, device=device)
-            return torch.from_numpy(self.data).view(dtype).reshape(self.shape).to(device)
-        return self.data.view(_numpy_dtype(self.dtype)).reshape(self.shape)
+        dtype = library_dtype(self.dtype, device is not None)
+        if device is None:
+            return self.data.view(dtype).reshape(self.shape)
+        torch = sys.modules["torch"]
+        if len(self.data) == 0:
+            return torch.empty(self.shape, dtype=dtype, device=device)
+        flat = torch.from_numpy(self.data) if isinstance(self.data, np.ndarray) else self.data
+        return flat.view(dtype).reshape(self.shape).to(device)
+
+    def overlaps(self, other: "Buffer") -> bool:
+        a, b = self.data, other.data
+        if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+            return device_of(a) is device_of(b) and np.may_share_memory(a, b)
+        return bool(-len(a) < a.data_ptr() - b.data_ptr() < len(b))
 
 
-def _numpy_dtype(dtype: str) -> Any:
-    if dtype == "f8_e4m3":
-        return np.uint8
-    if dtype != "bf16":
-        return _NAMES[dtype]
-    try:
-        return importlib.import_module("ml_dtypes").bfloat16
-    except ImportError:
+def check_part(buffer: Buffer, role: str, name: str, dtype: str, shape: Shape) -> None:
+    """Checks the type, which a server cannot see, and the size."""
+    # Libraries keep codes as whichever integers they have.
+    fits = buffer.dtype == dtype or (name == "codes" and buffer.dtype[0] in "ui")
+    if not fits or len(buffer.data) != size_of(dtype, shape):
         raise InvalidArgumentError(
-            "NumPy has no bfloat16; pass PyTorch tensors, or install ml_dtypes"
-        ) from None
+            f"{role} is {buffer.dtype} {list(buffer.shape)}, but should be {dtype} {list(shape)}"
+        )

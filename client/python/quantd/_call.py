@@ -4,9 +4,10 @@ import math
 import re
 import time
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
-from quantd._errors import InvalidArgumentError, QuantdError
+from quantd._errors import InvalidArgumentError, QuantdError, timed_out
 
 
 class Attempt:
@@ -36,14 +37,42 @@ class Attempt:
             yield message
 
 
-class Call:
-    """What one of the client's calls gives to all of its attempts."""
+class Scope:
+    """Lets another thread abort the call that is made within it. Timeouts count from its making."""
 
-    def __init__(self, timeout: float | None, metadata: Mapping[str, str] | None) -> None:
-        self.deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        self.headers = list((metadata or {}).items())
-        self.attempts: set[Attempt] = set()
+    def __init__(self) -> None:
+        self.start = time.monotonic()
         self.aborted = False
+        self.calls: list[Call] = []
+
+    def abort(self) -> None:
+        self.aborted = True
+        for call in self.calls:
+            call.abort()
+
+
+SCOPE: ContextVar[Scope | None] = ContextVar("quantd", default=None)
+
+
+class Call:
+    """What one of the client's calls gives to all of its attempts. Its arrays may be on `gpu`."""
+
+    def __init__(
+        self, timeout: float | None, metadata: Mapping[str, str] | None, gpu: Any = None
+    ) -> None:
+        scope = SCOPE.get()
+        start = time.monotonic() if scope is None else scope.start
+        self.deadline = start + (math.inf if timeout is None else timeout)
+        self.headers = list(metadata.items()) if metadata else []
+        self.gpu = gpu
+        # Each has a method `cancel`.
+        self.attempts: set[Any] = set()
+        self.aborted = False
+        self.in_scope = scope is not None
+        if scope is not None:
+            scope.calls.append(self)
+            if scope.aborted:
+                self.abort()
         for name, value in self.headers:
             if not re.fullmatch(r"[a-z0-9_.-]+", name):
                 raise InvalidArgumentError(f"the header name '{name}' must be of a-z, 0-9 and -_.")
@@ -58,7 +87,7 @@ class Call:
             raise QuantdError("the call was cancelled", "CANCELLED")
         seconds = self.deadline - time.monotonic()
         if seconds <= 0:
-            raise QuantdError("the call's timeout has passed", "DEADLINE_EXCEEDED")
+            raise timed_out()
         return None if seconds > 1e8 else seconds
 
     def abort(self) -> None:

@@ -1,37 +1,36 @@
 """The client's calls."""
 
-import math
+import importlib
+import importlib.util
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from quantd._arrays import Array, Buffer, Bytes, device_of
-from quantd._call import Attempt, Call
+from quantd._arrays import (
+    Array,
+    Buffer,
+    Shape,
+    check_part,
+    device_of,
+    gpu_of,
+    library_dtype,
+    short_name,
+    size_of,
+)
+from quantd._call import Call
 from quantd._channels import Channels
 from quantd._connection import Connection
 from quantd._credentials import Credentials, PathLike, Tls
-from quantd._errors import InvalidArgumentError, QuantdError
-from quantd._schema import (
-    DTYPE_NAMES,
-    Message,
-    dtype_number,
-    message_class,
-    quantized_info,
-    tensor_info,
-)
-from quantd._streams import MatmulStream, Operation, Outcome
-from quantd._stripes import Codec
+from quantd._errors import InvalidArgumentError
+from quantd._outputs import Outputs
+from quantd._plain import Plain
+from quantd._schema import DTYPE_NAMES, Message, dtype_number, quantized_info
 from quantd._target import target_for
-from quantd._values import QuantizedTensor, Weights
-
-# A matmul with more input than this goes over the connections for bulk work.
-_SMALL_BYTES = 1 << 20
-# Each miss after an upload means that someone dropped the weights in between.
-_MOST_MISSES = 8
-_VALUE_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
+from quantd._values import Part, QuantizedTensor, Weights
+from quantd._way import Matmul, Way, put_header
 
 
 @dataclass(frozen=True)
@@ -48,20 +47,12 @@ def _as_dict(message: Message) -> dict[str, Any]:
     return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
 
 
-def _data(buffers: dict[str, Buffer]) -> dict[str, Bytes]:
-    return {name: buffer.data for name, buffer in buffers.items()}
+class _Layout(NamedTuple):
+    """A QuantizedInfo, its DescribeResponse, and the type and shape of each part of fixed size."""
 
-
-def _info(tensor: QuantizedTensor) -> Message:
-    return quantized_info(tensor.scheme, tensor.dtype, tensor.shape)
-
-
-def _bias_type(inputs: dict[str, Buffer]) -> int:
-    return dtype_number(inputs["bias"].dtype) if "bias" in inputs else 0
-
-
-def _optional(**arrays: Array | None) -> dict[str, Buffer]:
-    return {name: Buffer.of(array, name) for name, array in arrays.items() if array is not None}
+    info: Message
+    described: Message
+    parts: dict[str, tuple[str, Shape]]
 
 
 class Client:
@@ -72,6 +63,7 @@ class Client:
     cores. A failed call is tried again for `retry_timeout` seconds.
 
     Every call takes NumPy arrays or PyTorch tensors, and gives the same kind on the same device.
+    `out` is for arrays of your own to fill, which must be contiguous.
     `timeout` is in seconds, for the whole call, and `metadata` has headers such as "traceparent".
     """
 
@@ -90,11 +82,26 @@ class Client:
         if not 1 <= connections <= 256:
             raise InvalidArgumentError(f"connections is {connections}; it must be from 1 to 256")
         channels = Channels(target_for(address), Credentials(tls, token, token_file))
-        self._connection = Connection(address, channels, connections, retry_timeout)
-        self._layouts: dict[bytes, Message] = {}
+        self._plain = Plain(Connection(address, channels, connections, retry_timeout))
+        self._native: Any = None
+        if os.environ.get("QUANTD_PLAIN") != "1" and importlib.util.find_spec("_quantd"):
+            self._native = importlib.import_module("quantd._native").Native(
+                address, tls, token, token_file, connections, retry_timeout
+            )
+        self._layouts: dict[tuple[str, str, Shape], _Layout] = {}
+
+    @property
+    def native(self) -> bool:
+        """Whether its calls go through the C++ client."""
+        return self._way is not self._plain
+
+    @property
+    def _way(self) -> Way:
+        native = self._native
+        return native if native is not None and native.usable else self._plain
 
     def close(self) -> None:
-        self._connection.close()
+        self._way.close()
 
     def __enter__(self) -> Self:
         return self
@@ -103,7 +110,7 @@ class Client:
         self.close()
 
     def info(self, *, timeout: float | None = None) -> ServerInfo:
-        reply = self._connection.unary(Call(timeout, None), "GetInfo")
+        reply = self._way.unary(Call(timeout, None), "GetInfo")
         devices = [_as_dict(device) for device in reply.devices]
         return ServerInfo(reply.version, devices, list(reply.schemes), _as_dict(reply.limits))
 
@@ -112,40 +119,49 @@ class Client:
         tensor: Array,
         scheme: str,
         *,
+        out: QuantizedTensor | Mapping[str, Array] | None = None,
         timeout: float | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> QuantizedTensor:
-        call = Call(timeout, metadata)
-        values = Buffer.of(tensor, "the tensor")
-        info = quantized_info(scheme, values.dtype, values.shape)
-        layout = self._layout(info, call)
-        parts = {
-            part.name: Buffer.of_part(part, np.empty(part.bytes, np.uint8))
-            for part in layout.parts
-            if not part.ragged
-        }
-        parts |= Codec("Quantize", info, layout, values.data, _data(parts)).run(
-            self._connection, call
-        )
-        arrays = {name: part.to_array(device_of(tensor)) for name, part in parts.items()}
-        return QuantizedTensor(scheme, values.dtype, values.shape, arrays)
+        """`out` is an earlier result to fill again, or an array for each of `parts_of`."""
+        way, device = self._way, device_of(tensor)
+        given = out.parts if isinstance(out, QuantizedTensor) else out
+        if not (given is None or isinstance(given, Mapping)):
+            raise InvalidArgumentError("out is neither a QuantizedTensor nor a dict of its parts")
+        call = Call(timeout, metadata, way.gpu_of(tensor, *(given or {}).values()))
+        values = Buffer.of(tensor, "the tensor", call.gpu)
+        layout = self._layout(scheme, values.dtype, values.shape, call)
+        if isinstance(out, QuantizedTensor) and self._layout_of(out, call).info != layout.info:
+            raise InvalidArgumentError(
+                f"out is {out.scheme} of {out.dtype} {list(out.shape)}, "
+                f"but should be {scheme} of {values.dtype} {list(values.shape)}"
+            )
+        outputs = Outputs(given, [values], device, call.gpu)
+        parts = {name: outputs.add(name, *part, True) for name, part in layout.parts.items()}
+        ragged = way.codec(call, "Quantize", layout.info, layout.described, values, parts)
+        arrays = {name: outputs.finish(name) for name in parts}
+        arrays |= {name: part.to_array(device) for name, part in ragged.items()}
+        if not isinstance(out, QuantizedTensor):
+            return QuantizedTensor(scheme, values.dtype, values.shape, arrays)
+        out.parts.update(arrays)
+        return out
 
     def dequantize(
         self,
         tensor: QuantizedTensor,
         *,
+        out: Array | None = None,
         timeout: float | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> Array:
-        call = Call(timeout, metadata)
-        parts = self._parts(tensor, call)
-        size = math.prod(tensor.shape) * _VALUE_BYTES.get(tensor.dtype, 1)
-        values = Buffer(tensor.dtype, tuple(tensor.shape), np.empty(size, np.uint8))
-        info = _info(tensor)
-        Codec("Dequantize", info, self._layout(info, call), values.data, _data(parts)).run(
-            self._connection, call
-        )
-        return values.to_array(device_of(tensor.parts["codes"]))
+        way, codes = self._way, tensor.parts.get("codes")
+        call = Call(timeout, metadata, way.gpu_of(codes, out))
+        layout, parts = self._layout_of(tensor, call), self._parts(tensor, call, call.gpu)
+        given = None if out is None else {"values": out}
+        outputs = Outputs(given, parts.values(), device_of(codes), call.gpu)
+        values = outputs.add("values", tensor.dtype, tuple(tensor.shape))
+        way.codec(call, "Dequantize", layout.info, layout.described, values, parts)
+        return outputs.finish("values")
 
     def matmul(
         self,
@@ -157,41 +173,47 @@ class Client:
         output: str | None = None,
         x_stats: Array | None = None,
         reproducible: bool = False,
+        out: Array | None = None,
         timeout: float | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> Array:
         """`x @ W.T + bias`, or with `transpose=False`, `x @ W + bias`.
 
         Resident weights bring their own `transpose`, and their own bias unless one is given.
-        `output` is the result's type, such as "f32". `x_stats` goes with i8 `x`. `reproducible`
-        keeps the call out of batches, in which its last bits depend on the other callers.
+        `output` is the result's type, such as "f32"; with `out`, it is that one's by default.
+        `x_stats` goes with i8 `x`. `reproducible` keeps the call out of batches, in which its last
+        bits depend on the other callers.
         """
-        call = Call(timeout, metadata)
-        rows = {"x": Buffer.of(x, "x")} | _optional(x_stats=x_stats)
-        first = _optional(bias=bias)
-        if "x_stats" in rows and rows["x_stats"].dtype != "f32":
-            raise InvalidArgumentError(f"x_stats is {rows['x_stats'].dtype}, but must be f32")
-        request = message_class("MatmulRequest")()
-        header = request.header
-        header.x.CopyFrom(tensor_info(rows["x"].dtype, rows["x"].shape))
-        header.bias = _bias_type(first)
-        header.output = 0 if output is None else dtype_number(output)
+        way = self._way
+        gpu = way.gpu_of(x, out)
+        call = Call(timeout, metadata, gpu)
+        if output is None and hasattr(out, "dtype"):
+            output = short_name(out.dtype, "out")
+        matmul = Matmul(
+            Buffer.of(x, "x", gpu),
+            None if bias is None else Buffer.of(bias, "bias", gpu),
+            None if x_stats is None else Buffer.of(x_stats, "x_stats", gpu),
+            0 if output is None else dtype_number(output),
+            bool(reproducible),
+        )
+        if matmul.x_stats is not None and matmul.x_stats.dtype != "f32":
+            raise InvalidArgumentError(f"x_stats is {matmul.x_stats.dtype}, but must be f32")
+        inputs = [one for one in matmul[:3] if isinstance(one, Buffer)]
+        outputs = Outputs(None if out is None else {"y": out}, inputs, device_of(x), gpu)
+
+        def room(dtype: str, shape: Shape) -> Buffer:
+            return outputs.add("y", dtype, shape)
+
         if isinstance(weights, Weights):
             if transpose not in (None, weights.transpose):
                 raise InvalidArgumentError(f"the weights were put with transpose={not transpose}")
-            header.reproducible, header.report_missing = reproducible, True
-            operation = Operation(request, _data(first), _data(rows))
-            outcome = self._connection.with_matmul_stream(
-                call,
-                rows["x"].data.size > _SMALL_BYTES,
-                lambda stream, attempt: self._multiply(stream, attempt, weights, operation, call),
-            )
+            way.multiply(call, weights, matmul, room)
         else:
-            header.weights.CopyFrom(_info(weights))
-            header.transpose = transpose is None or transpose
-            operation = Operation(request, _data(self._parts(weights, call) | first), _data(rows))
-            outcome = self._connection.run(call, "QuantizedMatmul", operation)
-        return outcome.outputs["y"].to_array(device_of(x))
+            info, parts = self._layout_of(weights, call).info, self._parts(weights, call, gpu)
+            inputs += parts.values()
+            request = matmul.request(weights=info, transpose=transpose is None or transpose)
+            way.multiply_by_parts(call, request, parts, matmul, room)
+        return outputs.finish("y")
 
     def put_weights(
         self,
@@ -207,91 +229,85 @@ class Client:
 
         The result shares a QuantizedTensor's memory, which must not change afterwards.
         """
-        call = Call(timeout, metadata)
+        way = self._way
+        call = Call(timeout, metadata, way.gpu_of(weights))
         if isinstance(weights, QuantizedTensor) == (scheme is not None):
             raise InvalidArgumentError("give either a QuantizedTensor, or values and a scheme")
-        kept = {
-            name: Buffer(one.dtype, one.shape, one.data.copy())
-            for name, one in _optional(bias=bias).items()
-        }
+        kept = {}
+        if bias is not None:
+            own = Buffer.of(bias, "bias")
+            kept["bias"] = own._replace(data=own.data.copy())
         if scheme is None:
-            tensor, sent = weights, self._parts(weights, call)
+            tensor, sent = weights, self._parts(weights, call, None)
         else:
-            sent = {"values": Buffer.of(weights, "the tensor")}
+            sent = {"values": Buffer.of(weights, "the tensor", call.gpu)}
             tensor = QuantizedTensor(scheme, sent["values"].dtype, sent["values"].shape, {})
-        header = self._put_header(tensor, transpose, kept)
+        header = put_header(tensor, transpose, kept.get("bias"))
         header.quantize = header.return_parts = scheme is not None
-        operation = Operation(
-            message_class("PutWeightsRequest")(header=header), _data(kept | sent), {}
-        )
-        outcome = self._connection.run(call, "PutWeights", operation)
-        for name, part in outcome.outputs.items():
+        handle, parts = way.put(call, header, kept | sent)
+        for name, part in parts.items():
             tensor.parts[name] = part.to_array(None if device_of(weights) is None else "cpu")
-        return Weights(outcome.handle, tensor, transpose, kept | (outcome.outputs or sent))
+        return Weights(handle, tensor, transpose, kept | (parts or sent))
 
     def drop_weights(self, weights: Weights, *, timeout: float | None = None) -> bool:
         """Reaches one server, and says whether it had them. Other replicas evict them in time."""
-        reply = self._connection.unary(Call(timeout, None), "DropWeights", handle=weights.handle)
+        reply = self._way.unary(Call(timeout, None), "DropWeights", handle=weights.handle)
         return bool(reply.found)
 
-    def _layout(self, info: Message, call: Call) -> Message:
-        key = info.SerializeToString()
-        if (layout := self._layouts.get(key)) is None:
+    def parts_of(
+        self, tensor: Array, scheme: str, *, timeout: float | None = None
+    ) -> dict[str, Part]:
+        """The arrays that `quantize` needs as `out` for this tensor, whose values are not read."""
+        dtype, for_torch = short_name(tensor.dtype, "the tensor"), device_of(tensor) is not None
+        layout = self._layout(scheme, dtype, tuple(tensor.shape), Call(timeout, None))
+        return {
+            name: Part(shape, library_dtype(dtype, for_torch))
+            for name, (dtype, shape) in layout.parts.items()
+        }
+
+    def empty(
+        self, shape: int | Iterable[int], dtype: Any, *, timeout: float | None = None
+    ) -> Array:
+        """An array, or for a PyTorch dtype a tensor, that a server on this host reaches by itself.
+
+        Where the server shares no memory, or has no more to spare, it is an ordinary one.
+        """
+        for_torch = type(dtype).__module__ == "torch"
+        name = short_name(dtype if for_torch else np.dtype(dtype), "the array")
+        sides = tuple(map(int, shape)) if isinstance(shape, Iterable) else (shape,)
+        if min(sides, default=0) < 0:
+            raise InvalidArgumentError(f"the shape {list(sides)} has a negative dimension")
+        data = self._way.allocate(Call(timeout, None), size_of(name, sides))
+        return Buffer(name, sides, data).to_array("cpu" if for_torch else None)
+
+    def share(self, tensor: Array, *, timeout: float | None = None) -> None:
+        """Raises, with the reason, unless calls can leave this tensor on its GPU."""
+        if (gpu := gpu_of(tensor)) is None:
+            raise InvalidArgumentError("the tensor is not on a GPU")
+        self._way.share(Call(timeout, None, gpu), Buffer.of(tensor, "the tensor", gpu))
+
+    def _layout(self, scheme: str, dtype: str, shape: Shape, call: Call) -> _Layout:
+        if (layout := self._layouts.get((scheme, dtype, shape))) is None:
+            info = quantized_info(scheme, dtype, shape)
+            described = self._way.unary(call, "Describe", info=info)
+            parts = {
+                part.name: (DTYPE_NAMES[part.tensor.dtype], tuple(part.tensor.shape))
+                for part in described.parts
+                if not part.ragged
+            }
             if len(self._layouts) >= 1024:
                 self._layouts.clear()
-            layout = self._layouts[key] = self._connection.unary(call, "Describe", info=info)
+            layout = self._layouts[scheme, dtype, shape] = _Layout(info, described, parts)
         return layout
 
-    def _parts(self, tensor: QuantizedTensor, call: Call) -> dict[str, Buffer]:
-        """Checks their types, which the server cannot see."""
+    def _layout_of(self, tensor: QuantizedTensor, call: Call) -> _Layout:
+        return self._layout(tensor.scheme, tensor.dtype, tuple(tensor.shape), call)
+
+    def _parts(self, tensor: QuantizedTensor, call: Call, gpu: Any) -> dict[str, Buffer]:
         buffers = {}
-        for part in self._layout(_info(tensor), call).parts:
-            if part.ragged:
-                continue
-            if part.name not in tensor.parts:
-                raise InvalidArgumentError(f"the tensor has no part '{part.name}'")
-            buffer = buffers[part.name] = Buffer.of(tensor.parts[part.name], f"part '{part.name}'")
-            dtype = DTYPE_NAMES[part.tensor.dtype]
-            # Libraries keep codes as whichever integers they have.
-            fits = buffer.dtype == dtype or (part.name == "codes" and buffer.dtype[0] in "ui")
-            if not fits or buffer.data.size != part.bytes:
-                raise InvalidArgumentError(
-                    f"part '{part.name}' is {buffer.dtype} {list(buffer.shape)}, "
-                    f"but should be {dtype} {list(part.tensor.shape)}"
-                )
+        for name, (dtype, shape) in self._layout_of(tensor, call).parts.items():
+            if name not in tensor.parts:
+                raise InvalidArgumentError(f"the tensor has no part '{name}'")
+            buffers[name] = Buffer.of(tensor.parts[name], f"part '{name}'", gpu)
+            check_part(buffers[name], f"part '{name}'", name, dtype, shape)
         return buffers
-
-    @staticmethod
-    def _put_header(tensor: QuantizedTensor, transpose: bool, inputs: dict[str, Buffer]) -> Message:
-        return message_class("PutWeightsHeader")(
-            weights=_info(tensor), transpose=transpose, bias=_bias_type(inputs)
-        )
-
-    def _multiply(
-        self,
-        stream: MatmulStream,
-        attempt: Attempt,
-        weights: Weights,
-        operation: Operation,
-        call: Call,
-    ) -> Outcome:
-        """After a miss, puts the weights on the same stream, and so on the same replica."""
-        for misses in range(_MOST_MISSES):
-            seen = weights._uploads
-            operation.request.header.handle = weights.handle
-            outcome = stream.run(operation, attempt, call.left())
-            if not outcome.weights_missing:
-                return outcome
-            while not weights._uploading.acquire(timeout=0.01):
-                call.left()
-            try:
-                # Another caller's upload since the miss gets one chance.
-                if weights._uploads == seen or misses > 0:
-                    header = self._put_header(weights.tensor, weights.transpose, weights._inputs)
-                    request = message_class("MatmulRequest")(put=header)
-                    put = Operation(request, _data(weights._inputs), {})
-                    weights.handle = stream.run(put, attempt, call.left()).handle
-                    weights._uploads += 1
-            finally:
-                weights._uploading.release()
-        raise QuantdError("the server lost the weights as often as they were put", "NOT_FOUND")

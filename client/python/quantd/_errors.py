@@ -25,6 +25,16 @@ class InvalidArgumentError(QuantdError, ValueError):
         super().__init__(message, "INVALID_ARGUMENT")
 
 
+def timed_out() -> QuantdError:
+    return QuantdError("the call's timeout has passed", "DEADLINE_EXCEEDED")
+
+
+def from_status(code: str, message: str, retryable: bool) -> QuantdError:
+    if code == "INVALID_ARGUMENT":
+        return InvalidArgumentError(message)
+    return QuantdError(message, code, retryable)
+
+
 def _trailers(error: grpc.RpcError) -> dict[str, Any]:
     trailers: Any = error.trailing_metadata() or ()
     return dict(trailers)
@@ -36,9 +46,7 @@ def found_no_server(error: grpc.RpcError) -> bool:
 
 def from_grpc(error: grpc.RpcError, address: str) -> QuantdError:
     code, message = error.code().name, error.details() or ""
-    if code == "INVALID_ARGUMENT":
-        return InvalidArgumentError(message)
     if code == "UNAVAILABLE":
         message = f"server {address}: {message}"
     permanent = _trailers(error).get("grpc-retry-pushback-ms") == "-1"
-    return QuantdError(message, code, code in _RETRYABLE and not permanent)
+    return from_status(code, message, code in _RETRYABLE and not permanent)

@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,12 +22,13 @@ Headers = list[tuple[str, str]]
 
 @dataclass
 class Operation:
-    """`request` has the header. Outputs go into `into`, or else into new memory."""
+    """`request` has the header. An output goes into `into`, or else into the `room` for it."""
 
     request: Message
     first: dict[str, Bytes]
     abreast: dict[str, Bytes]
     into: dict[str, Bytes] = field(default_factory=dict)
+    room: Callable[[Message], Bytes] = lambda part: np.empty(part.bytes, np.uint8)
 
     def messages(self) -> Iterator[bytes]:
         return _frames.encode(self.request.SerializeToString(), self.first, self.abreast)
@@ -50,7 +51,7 @@ def _receive(replies: Iterator[bytes], operation: Operation) -> Outcome:
             reply.MergeFromString(fields)
             for part in reply.header.parts:
                 if part.name not in rooms:
-                    rooms[part.name] = np.empty(part.bytes, np.uint8)
+                    rooms[part.name] = operation.room(part)
                 done.setdefault(part.name, 0)
         for name, offset, data in chunks:
             if done.get(name) != offset or offset + len(data) > rooms[name].size:

@@ -2,8 +2,16 @@
 
 import threading
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from quantd._arrays import Array, Buffer
+from quantd._arrays import Array, Buffer, Shape
+
+
+class Part(NamedTuple):
+    """What an array for one of a quantized tensor's parts must be. `dtype` is NumPy's or PyTorch's."""
+
+    shape: Shape
+    dtype: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,3 +44,5 @@ class Weights:
         # Held during an upload, so that callers who miss together do not all send the weights.
         self._uploading = threading.Lock()
         self._uploads = 0
+        # What the C++ client keeps for them.
+        self._native: Any = None

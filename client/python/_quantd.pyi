@@ -1,0 +1,74 @@
+"""The module that native/module.cc makes. An array is flat uint8, or a DLPack capsule of such."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+def describe(request: bytes, /) -> bytes: ...
+
+class Call:
+    def __init__(
+        self,
+        seconds: float | None,
+        metadata: dict[str, str],
+        cuda_stream: int | None,
+        cancellable: bool,
+        takes_signals: bool,
+        /,
+    ) -> None: ...
+    def cancel(self) -> None: ...
+
+class Request:
+    def __init__(self, rpc: str, message: bytes, /) -> None: ...
+    def outputs(self) -> bytes: ...
+
+class Weights:
+    def __init__(self, put: Request, inputs: dict[str, Any], handle: str, /) -> None: ...
+
+class Product:
+    def __init__(
+        self,
+        weights: Weights,
+        x_type: int,
+        shape: tuple[int, ...],
+        bias: int,
+        output: int,
+        reproducible: bool,
+        /,
+    ) -> None: ...
+    @property
+    def dtype(self) -> int: ...
+    @property
+    def shape(self) -> list[int]: ...
+
+class Connection:
+    def __init__(
+        self,
+        address: str,
+        tls: list[bytes] | None,
+        token: str,
+        token_file: bytes,
+        connections: int,
+        retry_seconds: float,
+        staging_bytes: int,
+        /,
+    ) -> None: ...
+    def unary(self, call: Call, rpc: str, request: bytes, /) -> bytes: ...
+    def run(
+        self, call: Call, request: Request, inputs: dict[str, Any], outputs: dict[str, Any], /
+    ) -> tuple[str, dict[str, int]]: ...
+    def multiply(
+        self,
+        call: Call,
+        weights: Weights,
+        handle: str,
+        product: Product,
+        x: Any,
+        y: Any,
+        bias: Any,
+        x_stats: Any,
+        /,
+    ) -> str: ...
+    def allocate(self, call: Call, size: int, /) -> npt.NDArray[np.uint8]: ...
+    def share(self, call: Call, array: Any, /) -> None: ...

@@ -1,0 +1,188 @@
+"""The way to a server through the C++ client, which the platform wheel carries."""
+
+import dataclasses
+import functools
+import os
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+import _quantd
+from quantd._arrays import Array, Buffer, Bytes, gpu_of
+from quantd._call import Call
+from quantd._credentials import PathLike, Tls
+from quantd._errors import QuantdError
+from quantd._schema import DTYPE_NAMES, DTYPE_NUMBERS, Message, message_class
+from quantd._values import Weights
+from quantd._way import Matmul, Room, put_header
+
+# Shared memory through which bulk work on a local socket is copied, as far as the server offers it.
+_STAGING_BYTES = 256 << 20
+
+
+class _Process:
+    """The C++ client's gRPC does not survive a fork, once it has started."""
+
+    started = False
+    spoilt = False
+
+
+os.register_at_fork(after_in_child=lambda: setattr(_Process, "spoilt", _Process.started))
+
+
+def _handed(buffer: Buffer | None) -> Any:
+    if buffer is None or isinstance(buffer.data, np.ndarray):
+        return buffer and buffer.data
+    return sys.modules["torch"].to_dlpack(buffer.data)
+
+
+def _all_handed(buffers: dict[str, Buffer]) -> dict[str, Any]:
+    return {name: _handed(buffer) for name, buffer in buffers.items()}
+
+
+def _begin(call: Call) -> _quantd.Call:
+    stream = None
+    if call.gpu is not None:
+        stream = sys.modules["torch"].cuda.current_stream(call.gpu).cuda_stream
+    main = threading.current_thread() is threading.main_thread()
+    native = _quantd.Call(call.left(), dict(call.headers), stream, call.in_scope, main)
+    if call.in_scope:
+        call.attempts.add(native)
+        call.left()
+    return native
+
+
+@functools.lru_cache(1024)
+def _prepared(rpc: str, message: bytes) -> tuple[_quantd.Request, list[Message]]:
+    """The request, and its output parts."""
+    request = _quantd.Request(rpc, message)
+    return request, list(message_class("ResponseHeader").FromString(request.outputs()).parts)
+
+
+class Native:
+    def __init__(
+        self,
+        address: str,
+        tls: Tls | None,
+        token: str | None,
+        token_file: PathLike | None,
+        connections: int,
+        retry_timeout: float,
+    ) -> None:
+        files = tls and [os.fsencode(one or "") for one in dataclasses.astuple(tls)]
+        self._connect = functools.partial(
+            _quantd.Connection,
+            address,
+            files,
+            token or "",
+            os.fsencode(token_file or ""),
+            connections,
+            retry_timeout,
+            _STAGING_BYTES,
+        )
+        self._open: _quantd.Connection | None = self._connect()
+
+    @property
+    def usable(self) -> bool:
+        return not _Process.spoilt
+
+    @property
+    def _connection(self) -> _quantd.Connection:
+        _Process.started = True
+        if (connection := self._open) is None:
+            connection = self._open = self._connect()
+        return connection
+
+    def close(self) -> None:
+        """Calls that are under way keep the connection until they end."""
+        self._open = None
+
+    def gpu_of(self, *arrays: Array) -> Any:
+        return gpu_of(*arrays)
+
+    def unary(self, call: Call, rpc: str, **fields: Any) -> Message:
+        request = message_class(f"{rpc}Request")(**fields).SerializeToString()
+        if rpc == "Describe":
+            reply = _quantd.describe(request)
+        else:
+            reply = self._connection.unary(_begin(call), rpc, request)
+        return message_class(f"{rpc}Response").FromString(reply)
+
+    def _run(
+        self,
+        call: Call,
+        rpc: str,
+        message: Message,
+        inputs: dict[str, Buffer],
+        outputs: dict[str, Buffer],
+    ) -> tuple[str, dict[str, Buffer]]:
+        """Returns a put's handle, and the outputs for which no buffer was given."""
+        request, parts = _prepared(rpc, message.SerializeToString())
+        new = {
+            part.name: np.empty(part.bytes, np.uint8) for part in parts if part.name not in outputs
+        }
+        handle, sizes = self._connection.run(
+            _begin(call), request, _all_handed(inputs), _all_handed(outputs) | new
+        )
+        return handle, {
+            part.name: Buffer.of_part(part, new[part.name][: sizes[part.name]])
+            for part in parts
+            if part.name in new
+        }
+
+    def codec(
+        self,
+        call: Call,
+        rpc: str,
+        info: Message,
+        layout: Message,
+        values: Buffer,
+        parts: dict[str, Buffer],
+    ) -> dict[str, Buffer]:
+        request = message_class(f"{rpc}Request")(header={"info": info})
+        sides = ({"values": values}, parts)
+        return self._run(call, rpc, request, *(sides if rpc == "Quantize" else sides[::-1]))[1]
+
+    def put(
+        self, call: Call, header: Message, inputs: dict[str, Buffer]
+    ) -> tuple[str, dict[str, Buffer]]:
+        request = message_class("PutWeightsRequest")(header=header)
+        return self._run(call, "PutWeights", request, inputs, {})
+
+    def multiply(self, call: Call, weights: Weights, matmul: Matmul, room: Room) -> None:
+        if (resident := weights._native) is None:
+            header = put_header(weights.tensor, weights.transpose, weights._inputs.get("bias"))
+            put = message_class("PutWeightsRequest")(header=header).SerializeToString()
+            resident = weights._native = _quantd.Weights(
+                _quantd.Request("PutWeights", put), _all_handed(weights._inputs), weights.handle
+            )
+        x, bias, x_stats, output, reproducible = matmul
+        bias_type = 0 if bias is None else DTYPE_NUMBERS[bias.dtype]
+        product = _quantd.Product(
+            resident, DTYPE_NUMBERS[x.dtype], x.shape, bias_type, output, reproducible
+        )
+        y = room(DTYPE_NAMES[product.dtype], tuple(product.shape))
+        weights.handle = self._connection.multiply(
+            _begin(call), resident, weights.handle, product, *map(_handed, (x, y, bias, x_stats))
+        )
+
+    def multiply_by_parts(
+        self, call: Call, request: Message, parts: dict[str, Buffer], matmul: Matmul, room: Room
+    ) -> None:
+        tensor = _prepared("QuantizedMatmul", request.SerializeToString())[1][0].tensor
+        y = room(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
+        self._run(
+            call, "QuantizedMatmul", request, parts | matmul.whole() | matmul.rows(), {"y": y}
+        )
+
+    def allocate(self, call: Call, size: int) -> Bytes:
+        try:
+            return self._connection.allocate(_begin(call), size)
+        except QuantdError:
+            call.left()
+            return np.empty(size, np.uint8)
+
+    def share(self, call: Call, buffer: Buffer) -> None:
+        self._connection.share(_begin(call), _handed(buffer))
