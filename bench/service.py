@@ -11,62 +11,103 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-import grpc
 import numpy as np
 from serving import serving
 
 import quantd
-from quantd._channels import OPTIONS
 
 Figures = dict[str, float]
 
 COLS = 4096
-MIB = 1 << 20
-# 512 MiB, since Python is slower.
-PYTHON_ROWS = 65536
+# 512 MiB, for the plain client, which is slower.
+PLAIN_ROWS = 65536
 
 
-def _rate(size: int, work: Callable[[], object]) -> float:
-    """The median of five in GB/s, after one call that is not timed."""
+def _seconds(work: Callable[[], object], repeats: int) -> float:
+    """The median, after one call that is not timed."""
     seconds = []
-    for _ in range(6):
+    for _ in range(1 + repeats):
         start = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - start)
-    return size / statistics.median(seconds[1:]) / 1e9
+    return statistics.median(seconds[1:])
 
 
-def _python_client(bare: str, address: str, values: Any, connections: int) -> Figures:
-    flat = memoryview(values).cast("B")
-    channels = [grpc.insecure_channel(bare, OPTIONS) for _ in range(connections)]
+def _rate(size: int, work: Callable[[], object]) -> float:
+    return size / _seconds(work, 5) / 1e9
 
-    def send(number: int, streams: int) -> None:
-        share = range(0, len(flat), MIB)[number::streams]
-        sink: Any = channels[number].stream_stream("/bare/Sink")
-        list(sink(bytes(flat[at : at + MIB]) for at in share))
 
-    def send_all(streams: int) -> None:
-        with ThreadPoolExecutor(streams) as pool:
-            list(pool.map(send, range(streams), [streams] * streams))
+def _bulk(name: str, client: quantd.Client, source: Any, empty: Callable[..., Any]) -> Figures:
+    """Into buffers that are used again, as quantd_wire's are."""
+    values, restored = empty(source.shape, source.dtype), empty(source.shape, source.dtype)
+    values[:] = source
+    parts = {key: empty(*part) for key, part in client.parts_of(values, "affine").items()}
+    out = client.quantize(values, "affine", out=parts)
+    figures = {
+        f"{name}_quantize_gbps": _rate(
+            values.nbytes, lambda: client.quantize(values, "affine", out=out)
+        ),
+        f"{name}_dequantize_gbps": _rate(
+            values.nbytes, lambda: client.dequantize(out, out=restored)
+        ),
+    }
+    expected = client.dequantize(client.quantize(np.array(source[-COLS:]), "affine"))
+    if not np.array_equal(restored[-COLS:], expected):
+        raise RuntimeError(f"{name}: the result is wrong")
+    return figures
 
+
+def _small(name: str, client: quantd.Client, values: Any) -> Figures:
+    weights, x = client.put_weights(values[:COLS], "affine"), values[:1]
+    return {f"{name}_matmul_p50_us": _seconds(lambda: client.matmul(weights, x), 4000) * 1e6}
+
+
+def _python_client(address: str, local: str, values: Any, connections: int) -> Figures:
     with quantd.Client(address, connections=connections) as client:
-        quantized = client.quantize(values, "affine")
-        weights = client.put_weights(values[:COLS], "affine")
-        calls = []
-        for _ in range(2000):
-            start = time.perf_counter()
-            client.matmul(weights, values[:1])
-            calls.append(time.perf_counter() - start)
+        if not client.native:
+            raise RuntimeError("the native client is not on PYTHONPATH")
+        figures = _small("python", client, values) | _bulk("python_tcp", client, values, np.empty)
+    with quantd.Client(local, connections=connections) as client:
+        figures |= _bulk("python_staged", client, values, np.empty)
+        figures |= _bulk("python_shared", client, values, client.empty)
+    with mock.patch.dict(os.environ, QUANTD_PLAIN="1"):
+        plain = quantd.Client(address, connections=connections)
+    with plain:
+        figures |= _bulk("plain", plain, values[:PLAIN_ROWS], np.empty)
+        return figures | _small("plain", plain, values)
+
+
+def _on_gpu(address: str, local: str) -> Figures:
+    """NF4 of a tensor that is on the server's GPU, until the result is ready there."""
+    torch = importlib.import_module("torch")
+    bnb = importlib.import_module("bitsandbytes.functional")
+    values = torch.randn(14336, COLS, dtype=torch.float16, device="cuda")
+    codes, state = bnb.quantize_4bit(values, quant_type="nf4")
+
+    def microseconds(work: Callable[[], object], repeats: int = 200) -> float:
+        return _seconds(lambda: (work(), torch.cuda.synchronize()), repeats) * 1e6
+
+    with quantd.Client(local) as near, quantd.Client(address) as far:
+        near.share(values)
+        ours = near.quantize(values, "nf4")
+        theirs = {"codes": codes.flatten(), "absmax": state.absmax}
+        if not all(torch.equal(ours.parts[name].flatten(), theirs[name]) for name in theirs):
+            raise RuntimeError("the bytes are not those of bitsandbytes")
+        weights, x = near.put_weights(values[:COLS], "affine"), values[:1]
         return {
-            "python_bare_stream_gbps": _rate(len(flat), lambda: send_all(1)),
-            "python_bare_streams_gbps": _rate(len(flat), lambda: send_all(connections)),
-            "python_quantize_gbps": _rate(len(flat), lambda: client.quantize(values, "affine")),
-            "python_dequantize_gbps": _rate(len(flat), lambda: client.dequantize(quantized)),
-            "python_matmul_p50_us": statistics.median(calls) * 1e6,
+            "gpu_quantize_us": microseconds(lambda: near.quantize(values, "nf4")),
+            "gpu_dequantize_us": microseconds(lambda: near.dequantize(ours)),
+            "gpu_tcp_quantize_us": microseconds(lambda: far.quantize(values, "nf4"), 5),
+            "gpu_tcp_dequantize_us": microseconds(lambda: far.dequantize(ours), 5),
+            "gpu_peer_quantize_us": microseconds(
+                lambda: bnb.quantize_4bit(values, quant_type="nf4")
+            ),
+            "gpu_peer_dequantize_us": microseconds(lambda: bnb.dequantize_4bit(codes, state)),
+            "gpu_matmul_p50_us": microseconds(lambda: near.matmul(weights, x), 2000),
         }
 
 
@@ -110,7 +151,7 @@ def main() -> None:
         socket = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "quantd.sock"
         command = [str(arguments.bin / "quantd"), f"--backend={arguments.backend}"]
         command += ["--listen=127.0.0.1:0", "--metrics_listen=", f"--unix_socket={socket}"]
-        command += [f"--shared_memory_mib={3 * mib}"]
+        command += [f"--shared_memory_mib={3 * mib + 512}", "--share_device_memory"]
         address = stack.enter_context(serving(command, r"listening on 127.0.0.1:(\d+)\n"))
         bare = stack.enter_context(serving([str(wire)], r"^(\d+)\n"))
         lines = subprocess.check_output(
@@ -120,9 +161,9 @@ def main() -> None:
         figures |= {name: float(value) for name, value in map(str.split, lines)}
         sample = np.random.default_rng(0).normal(0, 0.02, (COLS, COLS)).astype(np.float16)
         values = np.tile(sample, (mib // 32, 1))
-        figures |= _python_client(bare, address, values[:PYTHON_ROWS], connections)
-    if arguments.backend == "cuda":
-        figures |= _local_gpu(values)
+        figures |= _python_client(address, f"unix:{socket}", values, connections)
+        if arguments.backend == "cuda":
+            figures |= _on_gpu(address, f"unix:{socket}") | _local_gpu(values)
     text = json.dumps({"service": {name: round(x, 2) for name, x in figures.items()}}, indent=1)
     print(text)
     if arguments.json:
