@@ -131,7 +131,11 @@ def test_it_installs_and_its_pod_meets_the_restricted_profile(cluster, name):
 def test_the_sidecar_example_is_admitted_and_its_arguments_work(cluster, tmp_path):
     path = ROOT / "deploy/sidecar.yaml"
     run("kubectl", cluster, "create", "--validate=strict", "-f", path)
-    spec = yaml.safe_load(path.read_text().replace("/run/quantd", str(tmp_path)))["spec"]
+    stored = json.loads(run("kubectl", cluster, "get", "pod/quantd-sidecar", "-ojson"))["spec"]
+    for container in stored["initContainers"] + stored["containers"]:
+        assert container["resources"]["claims"] == [{"name": "gpu"}]
+    _, pod = yaml.safe_load_all(path.read_text().replace("/run/quantd", str(tmp_path)))
+    spec = pod["spec"]
     local = ["--backend=cpu", "--metrics_listen="]
     with Process(ROOT / "build/bin/quantd", *spec["initContainers"][0]["args"], *local) as server:
         server.wait_for(lambda: "listening on" in server.log())
