@@ -42,9 +42,11 @@ void* Bindings::operator[](std::string_view name) const {
 
 format::Matrix Bindings::MatrixOf(const QuantizedInfo& info, const Layout& layout, int64_t rows,
                                   int64_t cols) const {
+  alignas(256) static uint8_t stand_in = 0;
   format::Matrix matrix{info.scheme, info.tensor.dtype, {rows, cols, {}, tables}};
   for (size_t i = 0; i < layout.parts.size(); ++i) {
-    matrix.storage.parts.at(i) = (*this)[layout.parts[i].name];
+    void* address = (*this)[layout.parts[i].name];
+    matrix.storage.parts.at(i) = address != nullptr || layout.parts[i].ragged ? address : &stand_in;
   }
   return matrix;
 }

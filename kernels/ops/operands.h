@@ -86,7 +86,8 @@ class Bindings {
   // Null for an operand that the operation lacks, or while tasks are only being sized.
   void* operator[](std::string_view name) const;
 
-  // A quantized matrix whose parts are the operands of the same names.
+  // A quantized matrix whose parts are the operands of the same names. Kernels are chosen by which
+  // parts are null, so while tasks are being sized, those that the layout has get a stand-in.
   format::Matrix MatrixOf(const QuantizedInfo& info, const Layout& layout, int64_t rows,
                           int64_t cols) const;
 

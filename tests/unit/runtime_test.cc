@@ -70,6 +70,42 @@ TEST(Program, OnlyWeightsThatComeWithAMatmulNeedSetup) {
   EXPECT_EQ(workspace(DequantizeOp{info}), 0);
 }
 
+// It asks for one bit for each part that is there.
+struct PartsSizer : ops::Sizer {
+  static int64_t Bits(const format::Matrix& matrix) {
+    int64_t bits = 0;
+    for (const void* part : matrix.storage.parts) bits = 2 * bits + (part != nullptr ? 1 : 0);
+    return bits;
+  }
+  int64_t ScratchBytes(const ops::Task& task) const override {
+    return Bits(std::get<ops::MatmulTask>(task).weights);
+  }
+  int64_t PackedBytes(const format::Matrix& weights, bool /*transpose*/,
+                      DType /*x*/) const override {
+    return Bits(weights);
+  }
+};
+
+TEST(Program, TasksAreSizedWithTheSamePartsAsTheyRunWith) {
+  const PartsSizer sizer;
+  const TensorInfo x{DType::kF16, {2, 128}};
+  for (const Scheme& scheme : {Scheme(Int4{}), Scheme(Int4{.g_idx = true}),
+                               Scheme(Int4{.symmetric = false}), Scheme(Nf4{}), Scheme(Int8{})}) {
+    const QuantizedInfo info{scheme, Weights16()};
+    const server::WeightsLayout layout({info}, sizer);
+    std::vector<uint8_t> weights(layout.bytes);
+    const server::Program resident(ResidentMatmulOp{"", x}, layout);
+    const int64_t bits =
+        sizer.ScratchBytes(resident.Tasks({0, 2}, {.weights = weights.data()}).tasks.at(0));
+    EXPECT_GT(bits, 0);
+    EXPECT_EQ(layout.packed_bytes, bits);
+    EXPECT_EQ(resident.ScratchBytes(sizer, {0, 2}), bits);
+    const server::Program by_parts(MatmulOp{info, x});
+    EXPECT_EQ(by_parts.WorkspaceBytes(sizer), bits);
+    EXPECT_EQ(by_parts.ScratchBytes(sizer, {0, 2}), bits);
+  }
+}
+
 // What a later release might make of a scheme.
 struct LaterAffine {
   static constexpr std::string_view kName = "affine";
