@@ -22,7 +22,7 @@ constexpr absl::Duration kAnswer = absl::Seconds(5);
 DeviceLink::DeviceLink(Descriptor socket, Token token)
     : socket_(std::move(socket)),
       token_(std::move(token)),
-      sweeper_([this](const std::stop_token& stop) { ReleaseFreed(stop); }) {}
+      sweeper_([this](const std::stop_token& stop) { Sweep(stop); }) {}
 
 absl::StatusOr<std::string> DeviceLink::RegionOf(const gpu::Allocation& allocation,
                                                  const CallOptions& call) {
@@ -31,13 +31,13 @@ absl::StatusOr<std::string> DeviceLink::RegionOf(const gpu::Allocation& allocati
   const auto* base = reinterpret_cast<const void*>(allocation.base);
   const auto known = offered_.find(base);
   if (known != offered_.end() && known->second.id == allocation.id) return known->second.region;
+  // The server cannot map what overlaps a freed allocation that it still has.
+  ReleaseFreed(call);
   QUANTD_ASSIGN_OR_RETURN(gpu::Exported exported, gpu::Export(allocation));
   v1::ShareRequest request;
-  if (known != offered_.end()) request.set_release(known->second.region.value_or(""));
   request.mutable_device()->set_gpu_uuid(std::move(exported.gpu_uuid));
   request.mutable_device()->set_ipc_handle(std::move(exported.ipc_handle));
   absl::StatusOr<std::string> region = Ask(std::move(request), call);
-  offered_.erase(base);
   // A server that has no room may have some later.
   if (!absl::IsResourceExhausted(region.status())) offered_[base] = {allocation.id, region};
   return region;
@@ -59,20 +59,23 @@ void DeviceLink::Close() {
   HasHungUp(socket_, kLetGo);
 }
 
-void DeviceLink::ReleaseFreed(const std::stop_token& stop) {
+void DeviceLink::ReleaseFreed(const CallOptions& call) {
+  std::erase_if(offered_, [&](const auto& entry) {
+    const auto& [base, offered] = entry;
+    const std::optional<gpu::Allocation> now = gpu::Find(base);
+    if (now && now->id == offered.id) return false;
+    v1::ShareRequest request;
+    request.set_release(offered.region.value_or(""));
+    if (offered.region.ok()) Ask(std::move(request), call).IgnoreError();
+    return true;
+  });
+}
+
+void DeviceLink::Sweep(const std::stop_token& stop) {
   std::condition_variable_any never;
   std::unique_lock lock(mutex_);
-  const CallOptions call{.stop = stop};
   while (!never.wait_for(lock, stop, kSweep, [&] { return stop.stop_requested() || closed_; })) {
-    std::erase_if(offered_, [&](const auto& entry) {
-      const auto& [base, offered] = entry;
-      const std::optional<gpu::Allocation> now = gpu::Find(base);
-      if (now && now->id == offered.id) return false;
-      v1::ShareRequest request;
-      request.set_release(offered.region.value_or(""));
-      if (offered.region.ok()) Ask(std::move(request), call).IgnoreError();
-      return true;
-    });
+    ReleaseFreed({.stop = stop});
   }
 }
 

@@ -42,7 +42,8 @@ class DeviceLink {
   };
 
   absl::StatusOr<std::string> Ask(v1::ShareRequest request, const CallOptions& call);
-  void ReleaseFreed(const std::stop_token& stop);
+  void ReleaseFreed(const CallOptions& call);
+  void Sweep(const std::stop_token& stop);
 
   const Descriptor socket_;
   const Token token_;

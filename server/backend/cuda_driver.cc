@@ -198,9 +198,11 @@ class CudaDriver : public Driver {
     std::memcpy(&handle, ipc_handle.data(), sizeof(handle));
     QUANTD_RETURN_IF_ERROR(Select());
     void* address = nullptr;
-    const absl::Status opened =
-        Check(cudaIpcOpenMemHandle(&address, handle, cudaIpcMemLazyEnablePeerAccess),
-              "the server cannot map the allocation");
+    const cudaError_t error =
+        cudaIpcOpenMemHandle(&address, handle, cudaIpcMemLazyEnablePeerAccess);
+    const absl::Status opened = Check(error, "the server cannot map the allocation");
+    // Until a freed allocation in the same place has been given up.
+    if (error == cudaErrorAlreadyMapped) return absl::ResourceExhaustedError(opened.message());
     if (!opened.ok()) return absl::FailedPreconditionError(opened.message());
     const auto unmap = [this](uint8_t* mapped) {
       if (Select().ok()) Check(cudaIpcCloseMemHandle(mapped), "unmapping").IgnoreError();

@@ -1,6 +1,7 @@
 // Parts that stay on a real GPU, with the server in a process of its own.
 #include <absl/time/clock.h>
 
+#include <deque>
 #include <thread>
 
 #include "tests/cuda/device_buffer.h"
@@ -175,6 +176,19 @@ TEST_F(DeviceMemoryTest, AnAddressThatIsFreedAndAllocatedAgainIsMappedAgain) {
               Must(Reference().Quantize(values, Nf4{})).parts);
   }
   EXPECT_TRUE(Eventually([&] { return server_->Total("quantd_shared_allocations") == 0; }));
+}
+
+TEST_F(DeviceMemoryTest, AnAllocationOverTwoFreedOnesIsShared) {
+  const DeviceBuffer neighbour(100);
+  for (int round = 0; round < 20; ++round) {
+    for (const size_t count : {2, 1}) {
+      std::deque<DeviceBuffer> buffers;
+      while (buffers.size() < count) {
+        const DeviceBuffer& buffer = buffers.emplace_back(8192 / count);
+        EXPECT_EQ(local_.ShareDeviceMemory(buffer.bytes().data()), absl::OkStatus());
+      }
+    }
+  }
 }
 
 TEST_F(DeviceMemoryTest, CallsGoOnWhileTheServerIsKilledAndStartedAgain) {

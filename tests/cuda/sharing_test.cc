@@ -14,8 +14,8 @@ using absl::StatusCode;
 class SharingTest : public FakeServerTest {
  protected:
   static constexpr size_t kValues = size_t{1} << 20;
-  // What a call's constants and its report of bad input may take.
-  static constexpr size_t kOverhead = 4096;
+  // What a call's tables and its report of bad input may take: less than its smallest part.
+  static constexpr size_t kOverhead = kValues / 64;
 
   SharingTest() {
     options_.unix_socket = NewSocketPath();
@@ -26,7 +26,7 @@ class SharingTest : public FakeServerTest {
     ASSERT_TRUE(Start({.gpus = {{}, {}}}).ok());
     local_ = Must(Client::Create({server_->unix_address()}));
   }
-  const Client& local() const { return local_; }
+  const Client& local() const { return local_.value(); }
 
   static FakeGpu Gpu(int device) {
     const std::scoped_lock lock(MachineMutex());
@@ -63,7 +63,7 @@ class SharingTest : public FakeServerTest {
   const QuantizeOp op_{{Nf4{}, {DType::kF16, {512, 1024}}}};
 
  private:
-  Client local_ = Must(Client::Create());
+  std::optional<Client> local_;
 };
 
 TEST_F(SharingTest, WorkGoesToTheGpuThatHasItsPartsAndNoneOfThemCrossesTheBus) {
@@ -169,7 +169,7 @@ TEST_F(SharingTest, ARestartedServerIsOfferedTheMemoryAgain) {
   Must(Quantize(local(), buffer));
   ASSERT_TRUE(Start({.gpus = {{}}}).ok());
   Must(Quantize(local(), buffer));
-  EXPECT_EQ(Gpu(0).mappings, 1);
+  EXPECT_EQ(Gpu(0).mapped, 1);
   EXPECT_LT(Gpu(0).bus_bytes, kOverhead);
 }
 

@@ -39,7 +39,10 @@ class ServerProcess {
     Kill();
     throw std::runtime_error("quantd did not start: " + Log());
   }
-  ~ServerProcess() { Kill(); }
+  ~ServerProcess() {
+    Kill();
+    if (testing::Test::HasFailure()) std::cerr << "The server's log:\n" << Log();
+  }
   ServerProcess(const ServerProcess&) = delete;
   ServerProcess& operator=(const ServerProcess&) = delete;
 
