@@ -1,4 +1,4 @@
-"""The module that native/module.cc makes. An array is flat uint8, or a DLPack capsule of such."""
+"""The module that native/module.cc makes. An array is flat uint8, or (address, size) on a GPU."""
 
 from typing import Any
 

@@ -45,7 +45,22 @@ def test_every_way_gives_the_same_bytes_on_the_gpu(sharing, server, form, spec):
                 x, bias = normal(3, values.shape[1]), normal(values.shape[0])
                 y = client.matmul(expected, x.cpu(), bias=bias.cpu())
                 assert same(client.matmul(quantized, x, bias=bias), y)
+                y = client.matmul(client.put_weights(values.cpu(), spec, bias=bias), x.cpu())
                 assert same(client.matmul(client.put_weights(values, spec, bias=bias), x), y)
+
+
+def test_parameters_are_read_and_tensors_without_memory_are_refused(local):
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise NotImplementedError
+
+    values = normal(64, 64)
+    expected = local.quantize(values.cpu(), "nf4")
+    assert same_parts(local.quantize(torch.nn.Parameter(values), "nf4"), expected)
+    hollow = torch.Tensor._make_wrapper_subclass(Hollow, (64, 64), device=values.device)
+    with pytest.raises(quantd.InvalidArgumentError, match="Hollow has no memory"):
+        local.quantize(hollow, "nf4")
 
 
 def test_freed_memory_goes_back_to_the_gpu(sharing, local):

@@ -1,11 +1,12 @@
 // The C++ client for quantd/_native.py. Headers come as the protocol's own messages, and bytes as
-// flat arrays, by the buffer protocol or DLPack. _quantd.pyi has the types.
+// flat arrays, or for a GPU as an address and a size. _quantd.pyi has the types.
 #include <absl/synchronization/mutex.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "client/python/native/call.h"
@@ -18,11 +19,19 @@ namespace {
 
 namespace nb = nanobind;
 
-using Input = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig>;
-using Output = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig>;
+template <class Byte>
+using Flat = nb::ndarray<Byte, nb::ndim<1>, nb::c_contig>;
+using OnGpu = std::pair<uintptr_t, size_t>;
+using Input = std::variant<Flat<const uint8_t>, OnGpu>;
+using Output = std::variant<Flat<uint8_t>, OnGpu>;
 
-ByteView ViewOf(const Input& array) { return {array.data(), array.size()}; }
-MutableByteView ViewOf(const Output& array) { return {array.data(), array.size()}; }
+template <class Byte>
+absl::Span<Byte> ViewOf(const std::variant<Flat<Byte>, OnGpu>& bytes) {
+  if (const auto* array = std::get_if<Flat<Byte>>(&bytes)) return {array->data(), array->size()};
+  const auto [address, size] = std::get<OnGpu>(bytes);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives an address as an integer
+  return {reinterpret_cast<Byte*>(address), size};
+}
 
 template <class Array>
 auto ViewsOf(const std::map<std::string, Array>& arrays) {
@@ -187,7 +196,7 @@ class Connection {
   void Share(Call& call, const Input& array) const {
     call.Run([&](const CallOptions& options) {
       const client::InCall in_call;
-      return inner_->ShareDeviceMemory(array.data(), options);
+      return inner_->ShareDeviceMemory(ViewOf(array).data(), options);
     });
   }
 

@@ -79,7 +79,10 @@ def size_of(dtype: str, shape: Shape) -> int:
 
 
 class Buffer(NamedTuple):
-    """`data` is flat uint8: a NumPy array, or a PyTorch tensor if it is on a GPU."""
+    """`data` is a flat NumPy array of uint8, or a contiguous PyTorch tensor on a GPU.
+
+    A tensor keeps its type and shape, since a few views take as long as a kernel does.
+    """
 
     dtype: str
     shape: Shape
@@ -97,17 +100,18 @@ class Buffer(NamedTuple):
         dtype, shape = short_name(array.dtype, role), tuple(array.shape)
         if 0 in shape:
             return Buffer(dtype, shape, np.empty(0, np.uint8))
-        dense = (array.detach() if device == gpu else array.detach().cpu()).contiguous()
+        if device == gpu:
+            return Buffer(dtype, shape, array.resolve_neg().contiguous())
+        dense = array.detach().cpu().contiguous()
         flat = dense.as_strided((dense.numel(),), (1,)).view(sys.modules["torch"].uint8)
-        return Buffer(dtype, shape, flat if device == gpu else flat.numpy())
+        return Buffer(dtype, shape, flat.numpy())
 
     @staticmethod
     def empty(dtype: str, shape: Shape, gpu: Any = None) -> "Buffer":
-        size = size_of(dtype, shape)
-        if gpu is None or size == 0:
-            return Buffer(dtype, shape, np.empty(size, np.uint8))
-        torch = sys.modules["torch"]
-        return Buffer(dtype, shape, torch.empty(size, dtype=torch.uint8, device=gpu))
+        if gpu is None or 0 in shape:
+            return Buffer(dtype, shape, np.empty(size_of(dtype, shape), np.uint8))
+        tensor = sys.modules["torch"].empty(shape, dtype=library_dtype(dtype, True), device=gpu)
+        return Buffer(dtype, shape, tensor)
 
     @staticmethod
     def of_part(part: Message, data: Bytes) -> "Buffer":
@@ -116,27 +120,28 @@ class Buffer(NamedTuple):
         return Buffer(DTYPE_NAMES[part.tensor.dtype], shape, data)
 
     def to_array(self, device: Any) -> Array:
+        if not isinstance(self.data, np.ndarray):
+            return self.data if self.data.device == device else self.data.to(device)
         dtype = library_dtype(self.dtype, device is not None)
         if device is None:
             return self.data.view(dtype).reshape(self.shape)
         torch = sys.modules["torch"]
         if len(self.data) == 0:
             return torch.empty(self.shape, dtype=dtype, device=device)
-        flat = torch.from_numpy(self.data) if isinstance(self.data, np.ndarray) else self.data
-        return flat.view(dtype).reshape(self.shape).to(device)
+        return torch.from_numpy(self.data).view(dtype).reshape(self.shape).to(device)
 
     def overlaps(self, other: "Buffer") -> bool:
         a, b = self.data, other.data
         if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
             return device_of(a) is device_of(b) and np.may_share_memory(a, b)
-        return bool(-len(a) < a.data_ptr() - b.data_ptr() < len(b))
+        return bool(-a.nbytes < a.data_ptr() - b.data_ptr() < b.nbytes)
 
 
 def check_part(buffer: Buffer, role: str, name: str, dtype: str, shape: Shape) -> None:
     """Checks the type, which a server cannot see, and the size."""
     # Libraries keep codes as whichever integers they have.
     fits = buffer.dtype == dtype or (name == "codes" and buffer.dtype[0] in "ui")
-    if not fits or len(buffer.data) != size_of(dtype, shape):
+    if not fits or buffer.data.nbytes != size_of(dtype, shape):
         raise InvalidArgumentError(
             f"{role} is {buffer.dtype} {list(buffer.shape)}, but should be {dtype} {list(shape)}"
         )

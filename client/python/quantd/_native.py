@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ import _quantd
 from quantd._arrays import Array, Buffer, Bytes, gpu_of
 from quantd._call import Call
 from quantd._credentials import PathLike, Tls
-from quantd._errors import QuantdError
+from quantd._errors import InvalidArgumentError, QuantdError
 from quantd._schema import DTYPE_NAMES, DTYPE_NUMBERS, Message, message_class
 from quantd._values import Weights
 from quantd._way import Matmul, Room, put_header
@@ -35,7 +35,9 @@ os.register_at_fork(after_in_child=lambda: setattr(_Process, "spoilt", _Process.
 def _handed(buffer: Buffer | None) -> Any:
     if buffer is None or isinstance(buffer.data, np.ndarray):
         return buffer and buffer.data
-    return sys.modules["torch"].to_dlpack(buffer.data)
+    if not (address := buffer.data.data_ptr()):
+        raise InvalidArgumentError(f"a {type(buffer.data).__name__} has no memory of its own")
+    return address, buffer.data.nbytes
 
 
 def _all_handed(buffers: dict[str, Buffer]) -> dict[str, Any]:
@@ -45,7 +47,8 @@ def _all_handed(buffers: dict[str, Buffer]) -> dict[str, Any]:
 def _begin(call: Call) -> _quantd.Call:
     stream = None
     if call.gpu is not None:
-        stream = sys.modules["torch"].cuda.current_stream(call.gpu).cuda_stream
+        # As Triton does: torch.cuda.current_stream takes as long as a launch.
+        stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(call.gpu.index)
     main = threading.current_thread() is threading.main_thread()
     native = _quantd.Call(call.left(), dict(call.headers), stream, call.in_scope, main)
     if call.in_scope:
@@ -54,11 +57,23 @@ def _begin(call: Call) -> _quantd.Call:
     return native
 
 
+class _Prepared(NamedTuple):
+    request: _quantd.Request
+    outputs: dict[str, Message]
+
+
 @functools.lru_cache(1024)
-def _prepared(rpc: str, message: bytes) -> tuple[_quantd.Request, list[Message]]:
-    """The request, and its output parts."""
+def _prepared(rpc: str, message: bytes) -> _Prepared:
     request = _quantd.Request(rpc, message)
-    return request, list(message_class("ResponseHeader").FromString(request.outputs()).parts)
+    parts = message_class("ResponseHeader").FromString(request.outputs()).parts
+    return _Prepared(request, {part.name: part for part in parts})
+
+
+@functools.lru_cache(1024)
+def _prepared_codec(rpc: str, info: bytes) -> _Prepared:
+    request = message_class(f"{rpc}Request")()
+    request.header.info.ParseFromString(info)
+    return _prepared(rpc, request.SerializeToString())
 
 
 class Native:
@@ -111,26 +126,15 @@ class Native:
         return message_class(f"{rpc}Response").FromString(reply)
 
     def _run(
-        self,
-        call: Call,
-        rpc: str,
-        message: Message,
-        inputs: dict[str, Buffer],
-        outputs: dict[str, Buffer],
+        self, call: Call, prepared: _Prepared, inputs: dict[str, Buffer], outputs: dict[str, Buffer]
     ) -> tuple[str, dict[str, Buffer]]:
         """Returns a put's handle, and the outputs for which no buffer was given."""
-        request, parts = _prepared(rpc, message.SerializeToString())
-        new = {
-            part.name: np.empty(part.bytes, np.uint8) for part in parts if part.name not in outputs
-        }
+        request, parts = prepared
+        new = {name: np.empty(parts[name].bytes, np.uint8) for name in parts if name not in outputs}
         handle, sizes = self._connection.run(
             _begin(call), request, _all_handed(inputs), _all_handed(outputs) | new
         )
-        return handle, {
-            part.name: Buffer.of_part(part, new[part.name][: sizes[part.name]])
-            for part in parts
-            if part.name in new
-        }
+        return handle, {name: Buffer.of_part(parts[name], new[name][: sizes[name]]) for name in new}
 
     def codec(
         self,
@@ -141,15 +145,15 @@ class Native:
         values: Buffer,
         parts: dict[str, Buffer],
     ) -> dict[str, Buffer]:
-        request = message_class(f"{rpc}Request")(header={"info": info})
+        request = _prepared_codec(rpc, info.SerializeToString())
         sides = ({"values": values}, parts)
-        return self._run(call, rpc, request, *(sides if rpc == "Quantize" else sides[::-1]))[1]
+        return self._run(call, request, *(sides if rpc == "Quantize" else sides[::-1]))[1]
 
     def put(
         self, call: Call, header: Message, inputs: dict[str, Buffer]
     ) -> tuple[str, dict[str, Buffer]]:
-        request = message_class("PutWeightsRequest")(header=header)
-        return self._run(call, "PutWeights", request, inputs, {})
+        request = message_class("PutWeightsRequest")(header=header).SerializeToString()
+        return self._run(call, _prepared("PutWeights", request), inputs, {})
 
     def multiply(self, call: Call, weights: Weights, matmul: Matmul, room: Room) -> None:
         if (resident := weights._native) is None:
@@ -171,11 +175,10 @@ class Native:
     def multiply_by_parts(
         self, call: Call, request: Message, parts: dict[str, Buffer], matmul: Matmul, room: Room
     ) -> None:
-        tensor = _prepared("QuantizedMatmul", request.SerializeToString())[1][0].tensor
+        prepared = _prepared("QuantizedMatmul", request.SerializeToString())
+        tensor = prepared.outputs["y"].tensor
         y = room(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
-        self._run(
-            call, "QuantizedMatmul", request, parts | matmul.whole() | matmul.rows(), {"y": y}
-        )
+        self._run(call, prepared, parts | matmul.whole() | matmul.rows(), {"y": y})
 
     def allocate(self, call: Call, size: int) -> Bytes:
         try:
