@@ -6,7 +6,6 @@
 #include <thread>
 
 #include "common/status.h"
-#include "proto/eager.h"
 #include "proto/transport.h"
 
 namespace quantd::client {
@@ -28,9 +27,9 @@ Exchange::Stream::~Stream() {
   for (bool ok = false; busy();) Next(ok, absl::InfiniteDuration());
 }
 
-const bool* Exchange::Stream::Next(bool& ok, absl::Duration time, bool eager) {
+const bool* Exchange::Stream::Next(bool& ok, absl::Duration time, wire::Poll poll) {
   void* tag = nullptr;
-  if (!(eager && wire::PollBriefly(queue, &tag, &ok)) &&
+  if (!wire::PollBriefly(queue, &tag, &ok, poll) &&
       queue.AsyncNext(&tag, &ok, wire::TimeIn(time)) != grpc::CompletionQueue::GOT_EVENT) {
     return nullptr;
   }
@@ -97,8 +96,9 @@ absl::StatusOr<bool> Exchange::Pump(Sender& sender, Receiver& receiver, Payload&
   while (stream_->busy()) {
     if (call.tick) call.tick();
     bool ok = false;
-    const bool* side =
-        stream_->Next(ok, std::min(deadline - absl::Now(), kGrace), !last && sender.finished());
+    const wire::Poll poll =
+        !last && sender.finished() ? wire::PollFor(sender.shares_parts()) : wire::Poll();
+    const bool* side = stream_->Next(ok, std::min(deadline - absl::Now(), kGrace), poll);
     if (side == nullptr && cancelled_) return true;
     if (side == nullptr && absl::Now() >= deadline) {
       return absl::DeadlineExceededError("Deadline Exceeded");

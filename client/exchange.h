@@ -10,6 +10,7 @@
 #include "client/channel.h"
 #include "client/transfer.h"
 #include "client/watch.h"
+#include "proto/eager.h"
 
 namespace quantd::client {
 
@@ -46,7 +47,7 @@ class Exchange {
     ~Stream();
     bool busy() const { return reading || writing || finishing; }
     // An operation's tag is the flag that says that it is outstanding. Null if none ends in time.
-    const bool* Next(bool& ok, absl::Duration time, bool eager = false);
+    const bool* Next(bool& ok, absl::Duration time, wire::Poll poll = {});
 
     grpc::CompletionQueue queue;
     grpc::ClientContext context;

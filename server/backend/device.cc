@@ -18,8 +18,10 @@ Device::Device(std::unique_ptr<Driver> driver, int64_t memory_limit, LossHandler
       memory_(memory_limit > 0 ? memory_limit : properties_.memory_bytes),
       on_loss_(std::move(on_loss)),
       running_since_(properties_.lanes + 1) {
+  const Lock lock(mutex_);
   for (int lane = 0; lane < properties_.lanes; ++lane) {
-    lanes_.emplace_back([this, lane] { Serve(lane); });
+    free_lanes_.push_back(lane);
+    threads_.emplace_back([this] { Serve(); });
   }
 }
 
@@ -29,8 +31,8 @@ void Device::Stop() {
     stopping_ = true;
     ready_.notify_all();
   }
-  for (std::thread& lane : lanes_) lane.join();
-  lanes_.clear();
+  for (std::thread& thread : threads_) thread.join();
+  threads_.clear();
 }
 
 absl::StatusOr<std::shared_ptr<uint8_t>> Device::Allocate(int64_t bytes) {
@@ -84,25 +86,46 @@ void Device::Submit(std::shared_ptr<Job> job) {
   ready_.notify_one();
 }
 
-Device::Queued Device::Next() {
+std::optional<absl::StatusOr<Phases>> Device::ExecuteIfIdle(const Job& job) {
   Lock lock(mutex_);
-  while (queue_.empty() && !stopping_) ready_.wait(lock);
-  if (queue_.empty()) return {};
-  Queued next = std::move(queue_.front());
-  queue_.pop_front();
-  return next;
+  if (!queue_.empty() || free_lanes_.empty()) return std::nullopt;
+  const int lane = TakeLane();
+  lock.Release();
+  absl::StatusOr<Phases> result = Execute(lane, job);
+  lock.Reacquire();
+  free_lanes_.push_back(lane);
+  if (!queue_.empty()) ready_.notify_all();
+  return result;
 }
 
-void Device::Serve(int lane) {
+int Device::TakeLane() {
+  const int lane = free_lanes_.back();
+  free_lanes_.pop_back();
+  return lane;
+}
+
+void Device::Serve() {
+  Lock lock(mutex_);
   while (true) {
-    const Queued next = Next();
-    if (next.job == nullptr) return;
-    const absl::StatusOr<const Work*> work = next.job->work();
+    while (queue_.empty() ? !stopping_ : free_lanes_.empty()) ready_.wait(lock);
+    // Others may be waiting for a lane for the job that has just gone.
+    if (queue_.empty()) return ready_.notify_all();
+    Queued next = std::move(queue_.front());
+    queue_.pop_front();
+    const int lane = TakeLane();
+    lock.Release();
     const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - next.since;
-    absl::StatusOr<Phases> result = work.ok() ? Execute(lane, **work) : work.status();
+    absl::StatusOr<Phases> result = Execute(lane, *next.job);
     if (result.ok()) result->queue = waited.count();
-    next.job->Finish(std::move(result));
+    std::exchange(next.job, nullptr)->Finish(std::move(result));
+    lock.Reacquire();
+    free_lanes_.push_back(lane);
   }
+}
+
+absl::StatusOr<Phases> Device::Execute(int lane, const Job& job) {
+  QUANTD_ASSIGN_OR_RETURN(const Work* work, job.work());
+  return Execute(lane, *work);
 }
 
 absl::StatusOr<Phases> Device::Execute(int lane, const Work& work) {

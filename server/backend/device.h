@@ -9,6 +9,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -27,7 +28,7 @@ class Device {
     virtual ~Job() = default;
     // Asked just before the work would start. An error goes to Finish in its place.
     virtual absl::StatusOr<const Work*> work() const = 0;
-    // Called on a lane's thread.
+    // Called on one of the device's threads.
     virtual void Finish(absl::StatusOr<Phases> result) = 0;
   };
 
@@ -63,6 +64,8 @@ class Device {
 
   // Jobs start in order and may finish in any.
   void Submit(std::shared_ptr<Job> job);
+  // Runs the job's work on the calling thread, if a lane is free, and does not call its Finish.
+  std::optional<absl::StatusOr<Phases>> ExecuteIfIdle(const Job& job);
   // Runs work on the calling thread, ahead of the jobs. One caller at a time.
   absl::StatusOr<Phases> ExecuteExpress(const Work& work) {
     return Execute(properties_.lanes, work);
@@ -74,9 +77,9 @@ class Device {
     std::chrono::steady_clock::time_point since;
   };
 
-  // No job once the device stops.
-  Queued Next();
-  void Serve(int lane);
+  int TakeLane() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Serve();
+  absl::StatusOr<Phases> Execute(int lane, const Job& job);
   absl::StatusOr<Phases> Execute(int lane, const Work& work);
   // Takes the device out of service if a status of the driver's says so.
   absl::Status Watch(const absl::Status& status);
@@ -94,7 +97,8 @@ class Device {
   std::condition_variable ready_;
   std::deque<Queued> queue_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  std::vector<std::thread> lanes_;
+  std::vector<int> free_lanes_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::thread> threads_;
 };
 
 }  // namespace quantd::server

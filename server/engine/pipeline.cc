@@ -50,9 +50,12 @@ class Pipeline::Step : public Device::Job {
   }
 
   void Finish(absl::StatusOr<Phases> result) override {
+    SetResult(std::move(result));
+    shared_->caller.waker->Wake();
+  }
+  void SetResult(absl::StatusOr<Phases> result) {
     result_ = std::move(result);
     finished_.store(true, std::memory_order_release);
-    shared_->caller.waker->Wake();
   }
 
   bool finished() const { return finished_.load(std::memory_order_acquire); }
@@ -105,12 +108,12 @@ absl::StatusOr<Execution::State> Pipeline::Advance(std::vector<Output>& outputs)
     return absl::ResourceExhaustedError(
         "the server has no room to keep the input until it has device memory (--reorder_mib)");
   }
-  for (; !in_flight_.empty() && in_flight_.front()->finished(); in_flight_.pop_front()) {
-    QUANTD_RETURN_IF_ERROR(Retire(*in_flight_.front(), outputs));
-  }
-  // Steps on a device that has hung never finish.
-  QUANTD_RETURN_IF_ERROR(device_.CheckInService());
   while (stage_ != Stage::kDone) {
+    for (; !in_flight_.empty() && in_flight_.front()->finished(); in_flight_.pop_front()) {
+      QUANTD_RETURN_IF_ERROR(Retire(*in_flight_.front(), outputs));
+    }
+    // Steps on a device that has hung never finish.
+    QUANTD_RETURN_IF_ERROR(device_.CheckInService());
     QUANTD_ASSIGN_OR_RETURN(const Attempt attempt, StartNext());
     if (attempt == Attempt::kStarted) continue;
     if (attempt == Attempt::kNeedsInput) {
@@ -292,7 +295,13 @@ absl::StatusOr<std::shared_ptr<Pipeline::Step>> Pipeline::NewKernelStep() {
 Pipeline::Attempt Pipeline::Submit(std::shared_ptr<Step> step) {
   ++started_;
   in_flight_.push_back(step);
-  device_.Submit(std::move(step));
+  // With its parts on the device, a lone step takes less time than to wake two threads.
+  const bool brief = shared_->caller.shared.device && plan().pieces() == 1 && step->todo.bind;
+  if (auto result = brief ? device_.ExecuteIfIdle(*step) : std::nullopt) {
+    step->SetResult(*std::move(result));
+  } else {
+    device_.Submit(std::move(step));
+  }
   return Attempt::kStarted;
 }
 

@@ -6,7 +6,6 @@
 #include <string>
 
 #include "common/status.h"
-#include "proto/eager.h"
 #include "proto/transport.h"
 
 namespace quantd::server {
@@ -57,11 +56,11 @@ Clock::time_point Stream::deadline() const {
   return After(Clock::now(), absl::FromChrono(context_.deadline()) - absl::Now());
 }
 
-void Stream::Wait(Clock::time_point until, bool eager) {
+void Stream::Wait(Clock::time_point until, wire::Poll poll) {
   void* tag = nullptr;
   bool ok = false;
   const gpr_timespec limit = wire::TimeIn(absl::FromChrono(until - Clock::now()));
-  if (!(eager && wire::PollBriefly(queue_, &tag, &ok)) &&
+  if (!wire::PollBriefly(queue_, &tag, &ok, poll) &&
       queue_.AsyncNext(&tag, &ok, limit) != grpc::CompletionQueue::GOT_EVENT) {
     return;
   }
