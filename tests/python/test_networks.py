@@ -247,6 +247,23 @@ print(codes, alive)
         assert f"{[0] * 12} {parent == 'busy'}" in job.log()
 
 
+def test_no_fork_comes_while_grpc_is_shutting_down(server):
+    program = f"""
+import os, pathlib
+def threads():
+    return {{(one / 'comm').read_text() for one in pathlib.Path('/proc/self/task').iterdir()}}
+os.environ['QUANTD_PLAIN'] = '1'
+alone = threads()
+for turn in range(40):
+    quantd.Client('{server.address}').info()
+    if os.fork() == 0:
+        os._exit(int(threads() != alone))
+    assert os.wait()[1] == 0
+"""
+    with python(program) as job:
+        assert job.process.wait(120) == 0, job.log()
+
+
 @pytest.mark.parametrize("parent", ["idle", "busy"])
 def test_so_may_those_of_a_cpp_program(parent):
     with sharing_server() as (server, socket):

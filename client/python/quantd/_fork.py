@@ -1,14 +1,27 @@
 """Makes `fork` safe. gRPC survives one only while it has no call under way and no open stream."""
 
+import contextlib
 import os
 import threading
+import time
 import weakref
+from pathlib import Path
 from typing import Protocol
 
 from quantd._errors import QuantdError
 
 # How long a fork waits for other threads' calls.
 _PATIENCE = 10.0
+# And for gRPC to shut down, which it never does if the program has channels of its own.
+_SHUTDOWN = 1.0
+
+
+def _grpc_has_threads() -> bool:
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):
+            if (thread / "comm").read_bytes().startswith((b"grpc_", b"event_engine", b"lifeguard")):
+                return True
+    return False
 
 
 class Closable(Protocol):
@@ -23,7 +36,7 @@ class _Gate:
         self.closables: weakref.WeakSet[Closable] = weakref.WeakSet()
         self._lock = threading.Condition()
         self._inside = self._forks = 0
-        self._spoilt = False
+        self._spoilt = self._used = False
 
     def __enter__(self) -> None:
         with self._lock:
@@ -36,6 +49,7 @@ class _Gate:
             while self._forks:
                 self._lock.wait()
             self._inside += 1
+            self._used = True
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
@@ -48,8 +62,15 @@ class _Gate:
             self._forks += 1
             if self._spoilt or not self._lock.wait_for(lambda: self._inside == 0, _PATIENCE):
                 return
-            for closable in list(self.closables):
-                closable.close()
+            # Popped, since a dropped client's channels end with the last reference to its watch.
+            remaining = list(self.closables)
+            while remaining:
+                remaining.pop().close()
+            # It shuts down on a thread of its own, under a lock that a child would inherit.
+            end = time.monotonic() + _SHUTDOWN
+            while self._used and _grpc_has_threads() and time.monotonic() < end:
+                time.sleep(0.001)
+            self._used = False
 
     def in_parent(self) -> None:
         with self._lock:
