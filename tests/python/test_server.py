@@ -41,7 +41,7 @@ def test_sigterm_goes_unready_serves_on_finishes_open_work_and_exits_with_0():
         assert server.process.wait(60) == 0
 
 
-def test_json_logs_carry_ids_escape_text_and_hold_no_secret(certificates, monkeypatch):
+def test_json_logs_carry_ids_escape_text_and_hold_no_secret(certificates, monkeypatch, form):
     monkeypatch.chdir(certificates)
     (certificates / "tokens").write_text("sesame-right\n")
     flags = "--tls_cert=server.crt --tls_key=server.key --tls_client_ca=ca.crt --token_file=tokens"
@@ -71,8 +71,10 @@ def test_json_logs_carry_ids_escape_text_and_hold_no_secret(certificates, monkey
     events = [json.loads(line) for line in log.splitlines()]
     calls = [event for event in events if event["message"] == "call ended"]
     traced = {(one["rpc"], one["request_id"]) for one in calls if one.get("traceparent") == TRACE}
-    assert traced == {("Describe", hostile), ("Quantize", hostile)}
-    assert len({one["request_id"] for one in calls}) == len(calls) - 1 == 5
+    # The native client knows the layouts itself.
+    rpcs = ["Quantize"] if form == "native" else ["Describe", "Quantize"]
+    assert traced == {(rpc, hostile) for rpc in rpcs}
+    assert len({one["request_id"] for one in calls}) == len(calls) - len(rpcs) + 1 == 5
     assert [one["status"] for one in calls].count("UNAUTHENTICATED") == 2
     assert "sesame" not in log
     assert (certificates / "server.key").read_text().splitlines()[1] not in log
