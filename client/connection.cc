@@ -11,6 +11,7 @@
 #include <random>
 #include <thread>
 
+#include "client/wanted.h"
 #include "common/credentials.h"
 #include "common/status.h"
 #include "proto/transport.h"

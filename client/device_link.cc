@@ -4,8 +4,8 @@
 
 #include <condition_variable>
 
-#include "client/payload.h"
 #include "client/region.h"
+#include "client/wanted.h"
 #include "common/status.h"
 
 namespace quantd::client {

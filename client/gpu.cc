@@ -7,7 +7,7 @@
 #include <array>
 #include <atomic>
 
-#include "client/payload.h"
+#include "client/wanted.h"
 #include "common/status.h"
 
 namespace quantd::client::gpu {

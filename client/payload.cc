@@ -1,27 +1,9 @@
 #include "client/payload.h"
 
-#include <absl/time/clock.h>
-
 #include "common/cords.h"
 #include "common/status.h"
 
 namespace quantd::client {
-
-absl::Status CheckWanted(const CallOptions& call) {
-  if (call.tick) call.tick();
-  if (call.stop.stop_requested()) return absl::CancelledError("the call was cancelled");
-  if (absl::Now() >= call.deadline) return absl::DeadlineExceededError("Deadline Exceeded");
-  return absl::OkStatus();
-}
-
-absl::StatusOr<std::unique_lock<std::timed_mutex>> LockFor(std::timed_mutex& mutex,
-                                                           const CallOptions& call) {
-  std::unique_lock lock(mutex, std::defer_lock);
-  while (!lock.try_lock_for(std::chrono::milliseconds(10))) {
-    QUANTD_RETURN_IF_ERROR(CheckWanted(call));
-  }
-  return lock;
-}
 
 template <class F>
 absl::Status Payload::Guarded(const F& call) {

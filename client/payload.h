@@ -3,7 +3,6 @@
 #include <absl/strings/cord.h>
 
 #include <atomic>
-#include <mutex>
 #include <vector>
 
 #include "client/gpu.h"
@@ -28,12 +27,6 @@ struct Segment {
   std::vector<Stretch> inputs = {};
   std::vector<Stretch> outputs = {};
 };
-
-// Why the call must end now, if it must.
-absl::Status CheckWanted(const CallOptions& call);
-// Waits for the mutex only while the call is wanted.
-absl::StatusOr<std::unique_lock<std::timed_mutex>> LockFor(std::timed_mutex& mutex,
-                                                           const CallOptions& call);
 
 // The caller's source, sink and progress callback, used by one thread at a time. Their errors are
 // marked as permanent, and after one they are not called again. Thread-safe.

@@ -7,7 +7,7 @@
 
 #include <system_error>
 
-#include "client/payload.h"
+#include "client/wanted.h"
 #include "common/status.h"
 
 namespace quantd::client {

@@ -1,6 +1,7 @@
 #include "client/resident.h"
 
 #include "client/vector_sink.h"
+#include "client/wanted.h"
 #include "common/status.h"
 
 namespace quantd::client {

@@ -1,5 +1,6 @@
 #include "client/sharing.h"
 
+#include "client/wanted.h"
 #include "common/status.h"
 
 namespace quantd::client {

@@ -2,6 +2,7 @@
 
 #include <absl/cleanup/cleanup.h>
 
+#include "client/wanted.h"
 #include "common/status.h"
 
 namespace quantd::client {
