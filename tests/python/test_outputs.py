@@ -105,7 +105,8 @@ values = file('values', (12, 4096, 4096), np.float32)
 values[:] = sample
 used = int(next(line for line in open('/proc/self/status') if 'VmData' in line).split()[1]) << 10
 resource.setrlimit(resource.RLIMIT_DATA, (used + (384 << 20), -1))
-parts = {{name: file(name, *part) for name, part in client.parts_of(values, 'affine:bits=8').items()}}
+layout = client.parts_of(values, 'affine:bits=8')
+parts = {{name: file(name, *part) for name, part in layout.items()}}
 quantized = client.quantize(values, 'affine:bits=8', out=parts)
 client.dequantize(quantized, out=values)
 assert all(np.array_equal(one, expected) for one in values)

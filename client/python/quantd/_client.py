@@ -187,7 +187,7 @@ class Client:
         way = self._way
         gpu = way.gpu_of(x, out)
         call = Call(timeout, metadata, gpu)
-        if output is None and hasattr(out, "dtype"):
+        if output is None and out is not None and hasattr(out, "dtype"):
             output = short_name(out.dtype, "out")
         matmul = Matmul(
             Buffer.of(x, "x", gpu),

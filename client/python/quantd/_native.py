@@ -86,7 +86,7 @@ class Native:
         connections: int,
         retry_timeout: float,
     ) -> None:
-        files = tls and [os.fsencode(one or "") for one in dataclasses.astuple(tls)]
+        files = [os.fsencode(one or "") for one in dataclasses.astuple(tls)] if tls else None
         self._connect = functools.partial(
             _quantd.Connection,
             address,

@@ -8,7 +8,7 @@ from quantd._arrays import Array, Buffer, Shape
 
 
 class Part(NamedTuple):
-    """What an array for one of a quantized tensor's parts must be. `dtype` is NumPy's or PyTorch's."""
+    """What an array for a quantized tensor's part must be. `dtype` is NumPy's or PyTorch's."""
 
     shape: Shape
     dtype: Any
