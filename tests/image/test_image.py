@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -54,13 +55,15 @@ def test_the_image_converts_a_model(buildah, stand_ins, folder, variant):
     run(*buildah, "from", "--pull-never", f"--name={variant}", f"localhost/{variant}")
     files = Path(run(*buildah, "mount", variant).strip()) / "opt/quantd"
     assert re.search(r"libgrpc +1\.83\.", (files / "built-with.txt").read_text())
+    if kept := os.environ.get("QUANTD_KEEP_IMAGE_FILES"):
+        shutil.copytree(files, Path(kept) / variant, dirs_exist_ok=True)
     if variant == "cuda":
-        listed = run("cuobjdump", "--list-elf", "--list-ptx", files / "bin/quantd")
+        tools = folder / "tools"
+        run("micromamba", "create", "-y", "-p", tools, "-c", "conda-forge", "cuda-cuobjdump=12.8")
+        listed = run(tools / "bin/cuobjdump", "--list-elf", "--list-ptx", files / "bin/quantd")
         gpus = {"80", "89", "90a", "100", "120"}
         assert set(re.findall(r"sm_(\w+)\.cubin", listed)) == gpus
         assert "sm_80.ptx" in listed
-    if kept := os.environ.get("QUANTD_KEEP_IMAGE_FILES"):
-        shutil.copytree(files, Path(kept) / variant, dirs_exist_ok=True)
 
     work = folder / variant
     work.mkdir()
@@ -70,7 +73,10 @@ def test_the_image_converts_a_model(buildah, stand_ins, folder, variant):
         shutil.chown(file, 65532)
     inside = [*buildah, "run", "--isolation=chroot", f"--volume={work}:/work", variant, "--"]
     flags = ["--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0", "--pool_mib=64"]
-    with Process(*inside, *config["Entrypoint"], *flags) as server:
+    with Process(*inside, *config["Entrypoint"], *flags) as server, ExitStack() as stack:
+        # Killed outright, buildah would leave the server running.
+        stack.callback(server.process.wait, 60)
+        stack.callback(server.process.terminate)
         address = server.wait_for(lambda: re.search(r"listening on (\S+)", server.log()))[1]
         http = re.search(r"metrics on (http://[^/]+)", server.log())[1]
         assert get(f"{http}/readyz")[0] == 200
