@@ -16,6 +16,8 @@ Results = dict[str, Any]
 DOCS = Path(__file__).parents[1] / "docs"
 AFFINE = "affine:bits=4,group=128"
 VARIANTS = ((AFFINE, "f16"), (AFFINE, "bf16"), ("int4", "f16"), ("int4", "bf16"))
+# For each byte of f16 in the bulk calls: 4 bits a value, and two f16 for each 64.
+BOTH_DIRECTIONS = 1 + (4 + 32 / 64) / 16
 PEERS = ("tinygemm", "gemlite", "bitsandbytes")
 # Marlin is not packaged. These are its times over dense f16's, from a separate run on an H100.
 MARLIN_OVER_DENSE = {
@@ -130,16 +132,34 @@ def bulk(figures: Results) -> str:
 
     rows = [
         row("Bare gRPC sink", "bare_sink"),
-        both("quantd, TCP", "tcp"),
-        both("quantd, Unix socket", "unix"),
+        both("C++, TCP", "tcp"),
+        both("C++, Unix socket", "unix"),
+        both("Python, TCP", "python_tcp"),
+        both("Python, TCP, plain client (512 MiB)", "plain"),
         row("Pinned copy, up and down", "pinned_upload", "pinned_download"),
-        both("quantd, shared memory", "shared"),
+        both("C++, shared memory", "shared"),
+        both("Python, shared memory", "python_shared"),
+        both("Python, Unix socket, ordinary arrays", "python_staged"),
         both("Local `.cuda()`, bitsandbytes NF4, `.cpu()`", "local"),
-        row("Python: one bare grpcio stream", "python_bare_stream"),
-        row("Python: one on each connection", "python_bare_streams"),
-        both("Python: quantd, TCP", "python"),
     ]
-    return _table(["GB/s of f16", "Quantize", "Dequantize"], rows)
+    up, down = (
+        figures[f"tcp_{op}_gbps"] * BOTH_DIRECTIONS / figures["bare_sink_gbps"]
+        for op in ("quantize", "dequantize")
+    )
+    return (
+        f"{_table(['GB/s of f16', 'Quantize', 'Dequantize'], rows)}\n\n"
+        f"Counting the quantized bytes too, C++ over TCP moves {up:.0%} and {down:.0%} of the "
+        "sink's bytes."
+    )
+
+
+def on_gpu(figures: Results) -> str:
+    labels = {"gpu": "Shared device memory", "gpu_peer": "bitsandbytes", "gpu_tcp": "Over TCP"}
+    rows = (
+        [label, figures[f"{name}_quantize_us"], figures[f"{name}_dequantize_us"]]
+        for name, label in labels.items()
+    )
+    return _table(["", "Quantize", "Dequantize"], rows)
 
 
 def small_calls(figures: Results) -> str:
@@ -155,7 +175,9 @@ def small_calls(figures: Results) -> str:
         [label, *(figures[f"{name}_{unit}"] for unit in ("p50_us", "p99_us", "per_second"))]
         for name, label in labels.items()
     ]
-    rows.append(["Matmul from Python", figures["python_matmul_p50_us"], None, None])
+    from_python = {"python": "", "plain": ", plain client", "gpu": ", `x` and `y` on the GPU"}
+    for name, how in from_python.items():
+        rows.append([f"Matmul from Python{how}", figures[f"{name}_matmul_p50_us"], None, None])
     return _table(["", "p50", "p99", "Calls a second"], rows)
 
 
@@ -189,6 +211,7 @@ def tables(results: Results) -> dict[str, str]:
         "cpu": cpu(results),
         "bulk": bulk(results["service"]),
         "small_calls": small_calls(results["service"]),
+        "on_gpu": on_gpu(results["service"]),
         "convert": convert(results),
         "perplexity": _table(
             ["Scheme", "MiB", "Perplexity"],
