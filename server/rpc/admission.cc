@@ -9,6 +9,7 @@
 #include <random>
 
 #include "server/rpc/log.h"
+#include "server/rpc/wait.h"
 
 namespace quantd::server {
 namespace {
@@ -106,7 +107,7 @@ void Admission::WakeAll() {
 
 void Admission::WaitUntilEmpty(Clock::time_point until) {
   Lock lock(mutex_);
-  while (present_ > 0 && Clock::now() < until) empty_.wait_until(lock, until);
+  while (present_ > 0 && Clock::now() < until) WaitUntil(empty_, lock, until);
 }
 
 }  // namespace quantd::server

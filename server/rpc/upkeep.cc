@@ -5,6 +5,8 @@
 #include "server/engine/execution.h"
 #include "server/rpc/log.h"
 
+#include "server/rpc/wait.h"
+
 namespace quantd::server {
 
 Upkeep::Upkeep(std::string name, absl::Duration interval, std::function<absl::Status()> chore)
@@ -38,7 +40,7 @@ void Upkeep::Run() {
     last_ = status;
     const Clock::time_point next =
         After(Clock::now(), status.ok() ? interval_ : std::min(interval_, absl::Seconds(1)));
-    while (!stopping_ && Clock::now() < next) stop_.wait_until(lock, next);
+    while (!stopping_ && Clock::now() < next) WaitUntil(stop_, lock, next);
     if (stopping_) return;
   }
 }

@@ -1,4 +1,5 @@
 // The pool, the devices and the server's life.
+#include "server/rpc/wait.h"
 #include "tests/support/gated.h"
 
 namespace quantd::test {
@@ -122,6 +123,23 @@ TEST_F(ServerTest, StoppingCancelsWhatOutlastsTheDrain) {
   ASSERT_TRUE(stream->Write(RequestFor(QuantizeOp{{Nf4{}, large_.info}})) && stream->Read(&header));
   server_ = nullptr;
   EXPECT_FALSE(stream->Finish().ok());
+}
+
+TEST(WaitUntil, AnEndlessWaitSleepsUntilItIsNotified) {
+  std::mutex mutex;
+  std::condition_variable changed;
+  bool done = false;
+  std::unique_lock lock(mutex);
+  const std::jthread other([&] {
+    const std::scoped_lock held(mutex);
+    done = true;
+    changed.notify_all();
+  });
+  for (int turn = 0; turn < 10 && !done; ++turn) {
+    server::WaitUntil(changed, lock, std::chrono::steady_clock::time_point::max());
+  }
+  EXPECT_TRUE(done);
+  lock.unlock();
 }
 
 TEST_F(ServerTest, StoppingGoesUnreadyServesOnAndThenClosesIdleStreams) {
