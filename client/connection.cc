@@ -126,7 +126,7 @@ absl::StatusOr<std::string> Connection::Token() {
   const Lock lock(mutex_);
   if (!options_.token_file.empty() && absl::Now() - token_read_ >= absl::Seconds(1)) {
     const absl::StatusOr<TokenFile> file = ReadTokens(options_.token_file);
-    const absl::Status read = file.ok() ? file->fault : file.status();
+    absl::Status read = file.ok() ? file->fault : file.status();
     // A file that is being replaced must not fail a call.
     if (!read.ok() && token_.empty()) return read;
     if (file.ok() && !file->tokens.empty()) token_ = file->tokens.front();

@@ -59,8 +59,8 @@ Exchange::~Exchange() {
   if (!stream_->busy()) return;
   try {
     std::thread([stuck = std::move(stream_)] {}).detach();
-  } catch (
-      const std::system_error&) {  // NOLINT(bugprone-empty-catch): this thread has waited instead
+    // NOLINTNEXTLINE(bugprone-empty-catch): this thread has waited instead
+  } catch (const std::system_error&) {
   }
 }
 

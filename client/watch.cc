@@ -74,7 +74,8 @@ void Watch::Run(std::unique_ptr<Line> line) {
     }
     // After the next line has connected, which cannot reach a server that has frozen by then.
     if (connected) {
-      line->probes.emplace(line->channel);
+      line->probes = nullptr;
+      line->probes = std::make_unique<Probes>(line->channel);
       if (!Await(*line, kOverdue) && !stopping_) next = Investigate(*line);
     }
     if (next != nullptr) line = std::move(next);

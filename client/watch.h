@@ -62,10 +62,10 @@ class Watch {
 
   // A channel for probes, and those that are under way on it.
   struct Line {
-    explicit Line(const Dialer& dialer) : channel(dialer.Open(false)) { probes.emplace(channel); }
+    explicit Line(const Dialer& dialer) : channel(dialer.Open(false)) {}
 
     std::shared_ptr<grpc::Channel> channel;
-    std::optional<Probes> probes;
+    std::unique_ptr<Probes> probes = std::make_unique<Probes>(channel);
     Clock::time_point opened = Clock::now();
   };
 

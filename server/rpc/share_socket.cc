@@ -99,7 +99,7 @@ absl::StatusOr<std::string> ShareSocket::Obey(Owner& owner, const Packet& packet
   if (for_device && !request.has_device()) return request.release();
   const v1::DeviceAllocation& device = request.device();
   QUANTD_ASSIGN_OR_RETURN(
-      const std::string region,
+      std::string region,
       for_device ? regions_.Import(device.gpu_uuid(), device.ipc_handle(), owner.socket)
                  : regions_.Register(packet.descriptor.get()));
   owner.regions.insert(region);

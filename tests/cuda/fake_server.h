@@ -22,8 +22,9 @@ class FakeServerTest : public testing::Test {
     server_ = nullptr;
     TheMachine() = std::move(machine);
     auto backend = server::OpenCudaBackend(options_.engine.backend);
-    if (backend.ok()) server_ = std::make_unique<TestServer>(*std::move(backend), options_);
-    return backend.status();
+    if (!backend.ok()) return backend.status();
+    server_ = std::make_unique<TestServer>(*std::move(backend), options_);
+    return absl::OkStatus();
   }
 
   server::ServerOptions options_ = SmallOptions();

@@ -24,9 +24,9 @@ class SharingTest : public FakeServerTest {
 
   void Connect() {
     ASSERT_TRUE(Start({.gpus = {{}, {}}}).ok());
-    local_ = Must(Client::Create({server_->unix_address()}));
+    local_ = std::make_unique<Client>(Must(Client::Create({server_->unix_address()})));
   }
-  const Client& local() const { return local_.value(); }
+  const Client& local() const { return *local_; }
 
   static FakeGpu Gpu(int device) {
     const std::scoped_lock lock(MachineMutex());
@@ -63,7 +63,7 @@ class SharingTest : public FakeServerTest {
   const QuantizeOp op_{{Nf4{}, {DType::kF16, {512, 1024}}}};
 
  private:
-  std::optional<Client> local_;
+  std::unique_ptr<Client> local_;
 };
 
 TEST_F(SharingTest, WorkGoesToTheGpuThatHasItsPartsAndNoneOfThemCrossesTheBus) {

@@ -53,8 +53,8 @@ std::optional<DType> TypeOf(int number) {
 
 // Raises std::bad_optional_access unless the message has a header.
 Request RequestOf(const std::string& rpc, const nb::bytes& message) {
-  return Must(wire::Parse(rpc, StringOf(message)))
-      .value();  // NOLINT(bugprone-unchecked-optional-access)
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
+  return Must(wire::Parse(rpc, StringOf(message))).value();
 }
 
 // What a server would answer first.
