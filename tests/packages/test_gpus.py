@@ -8,7 +8,7 @@ import pytest
 from programs import ROOT, run
 
 pytestmark = pytest.mark.skipif(
-    "CMAKE_CUDA_COMPILER:" not in (ROOT / "build/CMakeCache.txt").read_text(),
+    "CUDAToolkit_BIN_DIR:" not in (ROOT / "build/CMakeCache.txt").read_text(),
     reason="there is no CUDA toolkit",
 )
 
