@@ -104,8 +104,8 @@ TEST(Replicas, ADeadlineOrACancelEndsAnyCallToAFrozenOne) {
   // Well before the client would give the server up.
   const auto limit = std::chrono::steady_clock::now() + std::chrono::seconds(20);
   const auto ends_with = [&](std::future<absl::Status>& call, absl::StatusCode code) {
-    const bool ended = call.wait_until(limit) == std::future_status::ready;
-    EXPECT_TRUE(ended && Fails(call.get(), code, ""));
+    ASSERT_EQ(call.wait_until(limit), std::future_status::ready);
+    EXPECT_TRUE(Fails(call.get(), code, ""));
   };
   for (auto& call : timed) ends_with(call, absl::StatusCode::kDeadlineExceeded);
   stop.request_stop();

@@ -52,7 +52,11 @@ class ServerProcess {
     waitpid(std::exchange(pid_, 0), nullptr, 0);
   }
 
-  void Signal(int signal) const { kill(pid_, signal); }
+  void Signal(int signal) const {
+    kill(pid_, signal);
+    // Its threads go on serving until one of them has taken the signal.
+    if (signal == SIGSTOP) waitpid(pid_, nullptr, WUNTRACED);
+  }
 
   std::string address() const {
     return absl::StrCat("127.0.0.1:", PortAfter("listening on 127.0.0.1:"));
