@@ -7,6 +7,9 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <mutex>
 #include <set>
 #include <thread>
 
@@ -16,7 +19,7 @@ namespace {
 // For other threads' calls.
 constexpr std::chrono::seconds kCallsPatience(10);
 // For gRPC's threads. They stay if the program uses gRPC for something else.
-constexpr int kShutdownMilliseconds = 250;
+constexpr int kShutdownMilliseconds = 1000;
 
 struct Gate {
   std::mutex mutex;
@@ -40,6 +43,18 @@ bool InUse(const Gate& gate) {
   return gate.inside > 0 || std::ranges::any_of(gate.forkables, &Forkable::connected);
 }
 
+// Its event engine's threads outlast its shutdown, and hold locks that a child would inherit.
+bool GrpcIsRunning() {
+  if (grpc_is_initialized() != 0) return true;
+  std::error_code unreadable;
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task", unreadable)) {
+    std::string name;
+    std::ifstream(thread.path() / "comm") >> name;
+    if (name.starts_with("grpc_") || name == "event_engine" || name == "lifeguard") return true;
+  }
+  return false;
+}
+
 void BeforeFork() {
   Gate& gate = *TheGate();
   std::unique_lock lock(gate.mutex);
@@ -47,7 +62,7 @@ void BeforeFork() {
   if (!gate.spoilt && InUse(gate) && MayDisconnect() &&
       gate.changed.wait_for(lock, kCallsPatience, [&] { return gate.inside == 0; })) {
     for (Forkable* forkable : gate.forkables) forkable->Disconnect();
-    for (int i = 0; i < kShutdownMilliseconds && grpc_is_initialized() != 0; ++i) {
+    for (int i = 0; i < kShutdownMilliseconds && GrpcIsRunning(); ++i) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
   }
