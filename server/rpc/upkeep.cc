@@ -4,7 +4,6 @@
 
 #include "server/engine/execution.h"
 #include "server/rpc/log.h"
-
 #include "server/rpc/wait.h"
 
 namespace quantd::server {
