@@ -27,6 +27,8 @@ RUN scripts/pinned "$TOOLKIT" quantd quantctl && deploy/image/gather "build-pinn
 
 FROM base-${VARIANT}
 COPY --from=build /files/ /
+# OpenBLAS would otherwise start an idle thread for each core of the host.
+ENV OPENBLAS_NUM_THREADS=1
 USER 65532:65532
 EXPOSE 50051 9464
 ENTRYPOINT ["quantd", "--listen=0.0.0.0:50051", "--metrics_listen=0.0.0.0:9464"]

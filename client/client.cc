@@ -44,6 +44,7 @@ absl::StatusOr<ServerInfo> Client::GetInfo(const CallOptions& call) const {
   QUANTD_RETURN_IF_ERROR(connection_->Unary("GetInfo", v1::GetInfoRequest(), reply, call));
 
   ServerInfo info{reply.version(), {}, {reply.schemes().begin(), reply.schemes().end()}, {}};
+  info.methods = {reply.methods().begin(), reply.methods().end()};
   for (const v1::DeviceInfo& device : reply.devices()) {
     info.devices.push_back(
         {device.id(), device.description(), static_cast<int64_t>(device.memory_limit_bytes()),
@@ -64,8 +65,14 @@ absl::StatusOr<ServerInfo> Client::GetInfo(const CallOptions& call) const {
 
 absl::StatusOr<QuantizedTensor> Client::Quantize(const TensorView& tensor, const Scheme& scheme,
                                                  const CallOptions& call) const {
-  const QuantizeOp op{{scheme, tensor.info}};
-  MemorySource source({{"values", tensor.data}});
+  return QuantizeWith(tensor, scheme, {}, call);
+}
+
+absl::StatusOr<QuantizedTensor> Client::QuantizeWith(const TensorView& tensor, const Scheme& scheme,
+                                                     const MethodView& method,
+                                                     const CallOptions& call) const {
+  const QuantizeOp op{{scheme, tensor.info}, method.method};
+  MemorySource source(client::InputsFor(tensor, method));
   VectorSink sink;
   QUANTD_RETURN_IF_ERROR(Run(op, source, sink, call).status());
   return QuantizedTensor{op.info, std::move(sink.parts)};

@@ -5,6 +5,12 @@
 
 namespace quantd::client {
 
+std::map<std::string, ByteView> InputsFor(const TensorView& values, const MethodView& method) {
+  std::map<std::string, ByteView> inputs = {{"values", values.data}};
+  if (const auto part = method::InputOf(method.method)) inputs[part->name] = method.data;
+  return inputs;
+}
+
 template <class F>
 absl::Status Payload::Guarded(const F& call) {
   const Lock lock(mutex_);
@@ -133,6 +139,13 @@ void Payload::Report() {
     call_.progress(progress_);
     return absl::OkStatus();
   }).IgnoreError();
+}
+
+absl::Status Payload::Warn(const std::string& warning) {
+  return Guarded([&] {
+    if (call_.warn) call_.warn(warning);
+    return absl::OkStatus();
+  });
 }
 
 }  // namespace quantd::client

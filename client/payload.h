@@ -28,7 +28,10 @@ struct Segment {
   std::vector<Stretch> outputs = {};
 };
 
-// The caller's source, sink and progress callback, used by one thread at a time. Their errors are
+// The parts that Quantize takes.
+std::map<std::string, ByteView> InputsFor(const TensorView& values, const MethodView& method);
+
+// The caller's source, sink and callbacks, used by one thread at a time. Their errors are
 // marked as permanent, and after one they are not called again. Thread-safe.
 class Payload {
  public:
@@ -55,6 +58,7 @@ class Payload {
 
   void Count(int64_t sent, int64_t received);
   void Report();
+  absl::Status Warn(const std::string& warning);
 
  private:
   template <class F>

@@ -8,6 +8,7 @@ namespace {
 
 // The part whose content a server checks on the host, if the request has one.
 std::string_view CheckedPart(const Request& request) {
+  if (std::holds_alternative<SearchMethod>(MethodOf(request))) return "importance";
   if (const auto* operation = std::get_if<Operation>(&request.op)) {
     return format::TraitsOf(Subject(*operation).scheme).checked_part;
   }

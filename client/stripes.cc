@@ -19,7 +19,9 @@ constexpr int64_t kMostStripe = 128 << 20;
 
 // Whether a run of its units is the same operation on a smaller tensor.
 bool RunsOverValues(const Operation& operation) {
-  return std::visit([](const auto& op) { return requires { op.info; }; }, operation);
+  // A stripe of a flat format has other columns than those that a method's input is for.
+  return !method::InputOf(ops::MethodOf(operation)) &&
+         std::visit([](const auto& op) { return requires { op.info; }; }, operation);
 }
 
 class Cutter {

@@ -81,6 +81,11 @@ absl::Status Receiver::Accept(grpc::ByteBuffer& message) {
     return absl::DataLossError("the server sent a message that cannot be parsed");
   }
   if (reply_.has_header() && !std::exchange(announced_, true)) {
+    if (const Method& method = MethodOf(segment_.request);
+        !std::holds_alternative<NearestMethod>(method) && reply_.header().method() != Name(method)) {
+      return absl::UnimplementedError(
+          absl::StrCat("the server is too old for the method ", std::string(Name(method))));
+    }
     for (const Stretch& output : segment_.outputs) {
       const auto& parts = reply_.header().parts();
       const auto same = [&](const v1::PartInfo& part) { return part.name() == output.part->name; };
@@ -143,6 +148,7 @@ absl::StatusOr<Outcome> Receiver::Finish() {
     summary.part_bytes[output.part->name] = output.reached;
   }
   payload_.Report();
+  for (const std::string& warning : phases.warnings()) QUANTD_RETURN_IF_ERROR(payload_.Warn(warning));
   return Outcome{std::move(summary), phases.handle()};
 }
 

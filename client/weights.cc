@@ -51,8 +51,9 @@ absl::StatusOr<Weights> Client::PutWeights(QuantizedTensor weights, const Weight
   KeepParts(*resident, std::move(weights.parts));
   MemorySource source(resident->inputs);
   client::VectorSink sink;
+  const PutWeightsOp put{.weights = resident->info, .method = options.method.method};
   QUANTD_ASSIGN_OR_RETURN(const client::Outcome outcome,
-                          client::Put(*connection_, {resident->info}, source, sink, call));
+                          client::Put(*connection_, put, source, sink, call));
   resident->handles.Set(outcome.handle);
   return Weights(std::move(resident));
 }
@@ -61,11 +62,13 @@ absl::StatusOr<Weights> Client::PutWeights(const TensorView& values, const Schem
                                            const WeightsOptions& options,
                                            const CallOptions& call) const {
   QUANTD_ASSIGN_OR_RETURN(auto resident, NewResident({scheme, values.info}, options, call));
-  MemorySource source({{"values", values.data}, {"bias", resident->bias}});
+  std::map<std::string, ByteView> inputs = client::InputsFor(values, options.method);
+  inputs["bias"] = resident->bias;
+  MemorySource source(std::move(inputs));
   client::VectorSink sink;
   QUANTD_ASSIGN_OR_RETURN(
       const client::Outcome outcome,
-      client::Put(*connection_, {resident->info, true, true}, source, sink, call));
+      client::Put(*connection_, {resident->info, true, true, options.method.method}, source, sink, call));
   KeepParts(*resident, std::move(sink.parts));
   resident->handles.Set(outcome.handle);
   return Weights(std::move(resident));

@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "kernels/method/inputs.h"
 #include "kernels/ops/resident.h"
 
 namespace quantd {
@@ -25,5 +26,11 @@ struct Request {
   std::optional<ops::Origin> origin = {};
   absl::Duration timeout = absl::InfiniteDuration();
 };
+
+inline const Method& MethodOf(const Request& request) {
+  if (const auto* put = std::get_if<PutWeightsOp>(&request.op)) return put->method;
+  const auto* operation = std::get_if<Operation>(&request.op);
+  return operation != nullptr ? ops::MethodOf(*operation) : method::AllMethods().front();
+}
 
 }  // namespace quantd

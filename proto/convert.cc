@@ -5,6 +5,7 @@
 
 #include "common/status.h"
 #include "kernels/format/fields.h"
+#include "kernels/method/inputs.h"
 
 namespace quantd::wire {
 namespace {
@@ -39,6 +40,7 @@ bool Has(const Message& message, std::string_view name) {
 void ToProto(const QuantizedInfo& info, v1::QuantizedInfo& out);
 TensorInfo TensorOf(const v1::TensorInfo& message, const std::string& field);
 QuantizedInfo InfoOf(const v1::QuantizedInfo& message, const std::string& field);
+Method MethodOf(const v1::Method& message);
 
 struct FieldWriter {
   Message& message;
@@ -51,6 +53,12 @@ struct FieldWriter {
       ToProto(value, Mutable<v1::QuantizedInfo>(message, name));
     } else if constexpr (std::is_same_v<T, TensorInfo>) {
       wire::ToProto(value, Mutable<v1::TensorInfo>(message, name));
+    } else if constexpr (std::is_same_v<T, Method>) {
+      if (std::holds_alternative<NearestMethod>(value)) return;
+      const FieldWriter write{Mutable<Message>(Mutable<Message>(message, name), Name(value))};
+      std::visit([&](auto method) { method.Fields(write); }, value);
+    } else if constexpr (std::is_same_v<T, int64_t>) {
+      reflection->SetInt64(&message, field, value);
     } else if constexpr (std::is_same_v<T, int>) {
       reflection->SetInt32(&message, field, value);
     } else if constexpr (std::is_same_v<T, bool>) {
@@ -91,6 +99,10 @@ struct FieldReader {
       }
     } else if (!reflection->HasField(message, field)) {
       return;
+    } else if constexpr (std::is_same_v<T, Method>) {
+      value = MethodOf(Get<v1::Method>(message, name));
+    } else if constexpr (std::is_same_v<T, int64_t>) {
+      value = reflection->GetInt64(message, field);
     } else if constexpr (std::is_same_v<T, int>) {
       value = reflection->GetInt32(message, field);
     } else if constexpr (std::is_same_v<T, bool>) {
@@ -116,20 +128,25 @@ void ToProto(const QuantizedInfo& info, v1::QuantizedInfo& out) {
   std::visit([&](const auto& scheme) { format::VisitStatedFields(scheme, write); }, info.scheme);
 }
 
-Scheme SchemeOf(const v1::Scheme& message) {
-  const auto* reflection = v1::Scheme::GetReflection();
-  const auto* chosen = v1::Scheme::GetDescriptor()->FindFieldByNumber(message.kind_case());
-  for (const Scheme& known : format::AllSchemes()) {
+// The one of `all` that a message's oneof names.
+template <class Choice, class Wire>
+Choice ChoiceOf(const Wire& message, std::span<const Choice> all, std::string_view what) {
+  const auto* chosen = Wire::GetDescriptor()->FindFieldByNumber(message.kind_case());
+  for (const Choice& known : all) {
     if (chosen == nullptr || Name(known) != chosen->name()) continue;
-    const Message& params = reflection->GetMessage(message, chosen);
+    const Message& params = Wire::GetReflection()->GetMessage(message, chosen);
     // To ignore a parameter would be to give other bytes than the caller asked for.
-    Require(params.GetReflection()->GetUnknownFields(params).empty(), "scheme: ", Name(known),
+    Require(params.GetReflection()->GetUnknownFields(params).empty(), what, ": ", Name(known),
             " has a parameter that this server does not know");
-    Scheme scheme = known;
-    std::visit([&](auto& target) { target.Fields(FieldReader{params}); }, scheme);
-    return scheme;
+    Choice choice = known;
+    std::visit([&](auto& target) { target.Fields(FieldReader{params}); }, choice);
+    return choice;
   }
-  Reject("scheme is not set, or is one that this server does not know");
+  Reject(what, " is not set, or is one that this server does not know");
+}
+
+Method MethodOf(const v1::Method& message) {
+  return ChoiceOf(message, method::AllMethods(), "method");
 }
 
 TensorInfo TensorOf(const v1::TensorInfo& message, const std::string& field) {
@@ -138,7 +155,7 @@ TensorInfo TensorOf(const v1::TensorInfo& message, const std::string& field) {
 }
 
 QuantizedInfo InfoOf(const v1::QuantizedInfo& message, const std::string& field) {
-  return {SchemeOf(message.scheme()), TensorOf(message.tensor(), field + ".tensor")};
+  return {ChoiceOf<Scheme>(message.scheme(), format::AllSchemes(), "scheme"), TensorOf(message.tensor(), field + ".tensor")};
 }
 
 v1::DataType NumberOf(std::optional<DType> dtype) {
@@ -175,7 +192,8 @@ Request RequestOf(const v1::PutWeightsHeader& header) {
       {InfoOf(header.weights(), "weights"), !header.has_transpose() || header.transpose(),
        OptionalType(header.bias(), "bias")},
       header.quantize(),
-      header.return_parts()}};
+      header.return_parts(),
+      header.has_method() ? MethodOf(header.method()) : Method()}};
 }
 
 Request RequestOf(const v1::MatmulHeader& header) {
@@ -225,6 +243,7 @@ void ToProto(const PutWeightsOp& op, v1::PutWeightsHeader& header) {
   header.set_bias(NumberOf(op.weights.bias));
   header.set_quantize(op.quantize);
   header.set_return_parts(op.return_parts);
+  FieldWriter{header}("method", op.method);
 }
 
 void ToProto(const ResidentMatmulOp& op, v1::MatmulHeader& header) {

@@ -196,13 +196,23 @@ absl::Status ParseFlags(int argc, char** argv) {
   return rest.size() > 1 ? Invalid("unexpected argument '", rest[1], "'") : absl::OkStatus();
 }
 
-absl::Status Serve(int argc, char** argv) {
-  // Blocked before any thread starts, so that only sigwait sees them.
+sigset_t StopSignals() {
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGINT);
   sigaddset(&signals, SIGTERM);
+  return signals;
+}
+
+// Only sigwait may see them, so they are blocked before any thread starts. OpenBLAS starts its own
+// as it is loaded, and this section alone runs earlier.
+[[gnu::used, gnu::section(".preinit_array")]] constexpr void (*kBlockStopSignals)() = [] {
+  const sigset_t signals = StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+};
+
+absl::Status Serve(int argc, char** argv) {
+  const sigset_t signals = StopSignals();
   // The log's reader may go, and its file may reach a limit.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);

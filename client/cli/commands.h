@@ -25,6 +25,8 @@ absl::Status Dequantize(const Server& server, const DequantizeArgs& args);
 struct CompareArgs {
   std::string in;
   std::vector<Scheme> schemes;
+  // Each is tried with each scheme. With none, that is `nearest`.
+  std::vector<Method> methods;
   convert::Filters filters;
   int jobs = convert::OutputOptions().jobs;
   int worst = 3;

@@ -27,7 +27,7 @@ void PrintJson(const std::vector<Trial>& trials) {
   Json list = Json::array();
   for (const Trial& trial : trials) {
     Json entry =
-        figures({{"scheme", trial.scheme}, {"total_bytes", trial.model_bytes}}, trial.total);
+        figures({{"scheme", trial.scheme}, {"method", trial.method}, {"total_bytes", trial.model_bytes}}, trial.total);
     for (const Layer& layer : trial.layers)
       entry["layers"].push_back(figures({{"name", layer.name}}, layer));
     entry["left"] = Json::object();
@@ -43,13 +43,14 @@ void PrintTables(const std::vector<Trial>& trials, int64_t worst) {
       {"scheme", "quantized", "left", "bits", "total size", "rel. error", "max error"}};
   std::vector<Row> layers = {{"scheme", "worst layers", "rel. error", "max error"}};
   for (const Trial& trial : trials) {
-    totals.push_back({trial.scheme, absl::StrCat(trial.layers.size()),
+    const std::string label = trial.scheme + (trial.method == "nearest" ? "" : " by " + trial.method);
+    totals.push_back({label, absl::StrCat(trial.layers.size()),
                       absl::StrCat(trial.left.size()), absl::StrFormat("%.2f", BitsOf(trial.total)),
                       FormatBytes(trial.model_bytes), figure(trial.total.error.relative()),
                       figure(trial.total.error.largest)});
     for (int64_t i = 0; i < std::min(worst, std::ssize(trial.layers)); ++i) {
       const Layer& layer = trial.layers[i];
-      layers.push_back({i == 0 ? trial.scheme : "", layer.name, figure(layer.error.relative()),
+      layers.push_back({i == 0 ? label : "", layer.name, figure(layer.error.relative()),
                         figure(layer.error.largest)});
     }
   }
@@ -66,8 +67,11 @@ absl::Status Compare(const Server& server, const CompareArgs& args) {
   Terminal terminal;
   std::vector<Trial> trials;
   for (const Scheme& scheme : args.schemes) {
-    QUANTD_ASSIGN_OR_RETURN(trials.emplace_back(),
-                            convert::Try(server, model, scheme, args.filters, args.jobs, terminal));
+    for (const Method& method : args.methods.empty() ? std::vector<Method>(1) : args.methods) {
+      const convert::Recipe recipe{.scheme = scheme, .filters = args.filters, .method = method};
+      QUANTD_ASSIGN_OR_RETURN(trials.emplace_back(),
+                              convert::Try(server, model, recipe, args.jobs, terminal));
+    }
   }
   args.json ? PrintJson(trials) : PrintTables(trials, args.worst);
   PrintWarnings(trials[0].warnings, args.json ? std::cerr : std::cout);

@@ -18,6 +18,7 @@ absl::Status Info(const Server& server) {
                                  device.in_service ? "" : "; OUT OF SERVICE")});
   }
   rows.push_back({"schemes", absl::StrJoin(info.schemes, " ")});
+  rows.push_back({"methods", info.methods.empty() ? "nearest" : absl::StrJoin(info.methods, " ")});
   for (const auto& [name, value] : info.limits) {
     rows.push_back(
         {name, absl::EndsWith(name, "_bytes") ? FormatBytes(value) : absl::StrCat(value)});

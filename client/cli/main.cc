@@ -51,6 +51,25 @@ void AddFilters(CLI::App& command, convert::Filters& filters) {
       ->allow_extra_args(false);
 }
 
+Method MethodNamed(const std::string& name) {
+  Require(name != GptqMethod::kName, "gptq needs activations; use python -m quantd calibrate");
+  Require(name == NearestMethod::kName || name == SearchMethod::kName, "'", name,
+          "' is not nearest or search");
+  return name == SearchMethod::kName ? Method(SearchMethod()) : Method();
+}
+
+// `methods` gives those that --method has named. Options are applied in the order of their adding.
+void AddSignedScales(CLI::App& command, const std::function<std::span<Method>()>& methods) {
+  const auto allow = [methods] {
+    bool searched = false;
+    for (Method& method : methods()) {
+      if (auto* search = std::get_if<SearchMethod>(&method)) search->signed_scales = searched = true;
+    }
+    if (!searched) throw CLI::ValidationError("--signed-scales", "it needs --method search");
+  };
+  command.add_flag_callback("--signed-scales", allow, "Let symmetric int4 have negative scales");
+}
+
 void AddJobs(CLI::App& command, int& jobs) {
   command.add_option("--jobs", jobs, "Tensors at a time")
       ->check(CLI::Range(1, 256))
@@ -74,6 +93,10 @@ void Define(CLI::App& command, QuantizeArgs& args) {
   AddOutput(command, args.output);
   convert::Recipe& recipe = args.recipe;
   AddScheme(command, recipe.scheme, "Such as affine:bits=4,group=64 or nf4")->required();
+  AddParsed(command, "--method", recipe.method, MethodNamed,
+            "How codes are chosen: nearest, the default, or search")
+      ->type_name("METHOD");
+  AddSignedScales(command, [&recipe] { return std::span(&recipe.method, 1); });
   const auto add_rule = [&recipe](const std::string& text) {
     const auto rule = Checked([&] { return convert::Rule::Parse(text); });
     if (!rule.ok())
@@ -92,6 +115,8 @@ void Define(CLI::App& command, QuantizeArgs& args) {
       ->check(CLI::IsMember({"dynamic"}, CLI::ignore_case));
   AddFilters(command, recipe.filters);
   command.add_flag("--skip-error", args.skip_error, "Do not measure the error");
+  command.add_option("--calibration", args.calibration, "Used by python -m quantd calibrate")
+      ->type_name("FOLDER");
   command.add_flag("--force", args.force, "Write a model that no engine is known to load");
 }
 
@@ -104,6 +129,13 @@ void Define(CLI::App& command, CompareArgs& args) {
       ->type_name("SPEC")
       ->trigger_on_parse()
       ->required();
+  const auto add_method = [&args](const std::string& name) {
+    return args.methods.emplace_back(MethodNamed(name));
+  };
+  AddParsed(command, "--method", std::ignore, add_method, "nearest, the default, or search; or both")
+      ->type_name("METHOD")
+      ->trigger_on_parse();
+  AddSignedScales(command, [&args] { return std::span(args.methods); });
   AddFilters(command, args.filters);
   AddJobs(command, args.jobs);
   command.add_option("--worst", args.worst, "Layers to show for each scheme")

@@ -39,7 +39,9 @@ void PrintLayers(const convert::QuantizeReport& report) {
     const Figures outcome{Elements(layer.tensor.shape), Bytes(layer.tensor), layer.bytes,
                           layer.outlier_cols,           layer.error,         layer.time};
     table.push_back(outcome.ToRow(layer.name, FormatTensor(layer.tensor)));
-    if (layer.transposed) table.back().back() = "transposed";
+    std::string& remark = table.back().back();
+    if (layer.transposed) remark = "transposed";
+    if (layer.calibrated) remark += remark.empty() ? "calibrated" : ", calibrated";
     total.elements += outcome.elements;
     total.before += outcome.before;
     total.after += outcome.after;

@@ -25,10 +25,10 @@ foreach(layer containers architectures conventions)
 endforeach()
 
 add_library(quantd_convert
-  advice.cc companions.cc compare.cc dequantize.cc directory.cc hub.cc measure.cc model.cc output.cc
-  quantize.cc regroup.cc restore.cc selection.cc value.cc)
+  advice.cc calibration.cc companions.cc compare.cc dequantize.cc directory.cc hub.cc measure.cc
+  model.cc output.cc quantize.cc regroup.cc restore.cc selection.cc value.cc)
 quantd_headers(quantd_convert *.h)
 target_link_libraries(quantd_convert PUBLIC quantd_conventions
                                      PRIVATE absl::str_format OpenSSL::Crypto re2::re2)
 target_include_directories(quantd_convert SYSTEM PRIVATE ${QUANTD_XXHASH})
-quantd_unity(quantd_convert 7)
+quantd_unity(quantd_convert 8)

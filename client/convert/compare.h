@@ -18,13 +18,13 @@ struct Trial {
   std::vector<TrialLayer> layers;
   std::vector<Passed> left;
   std::vector<std::string> warnings;
+  std::string method;
   TrialLayer total = {};
   // With the tensors that are left.
   int64_t model_bytes = 0;
 };
 
 // `jobs` tensors are measured at a time.
-absl::StatusOr<Trial> Try(const Server& server, const Model& model, const Scheme& scheme,
-                          const Filters& filters, int jobs, Observer& observer);
+absl::StatusOr<Trial> Try(const Server& server, const Model& model, const Recipe& recipe, int jobs, Observer& observer);
 
 }  // namespace quantd::convert

@@ -85,16 +85,13 @@ class ErrorSplitter : public Sink {
   std::vector<float> errors_;
 };
 
-}  // namespace
-
-absl::StatusOr<Quantized> RunJob(const Server& server, const Job& job, bool measure,
-                                 PartStore& parts, Tracker& tracker) {
-  QUANTD_ASSIGN_OR_RETURN(const Loaded values,
-                          job.values.Load([&](int64_t /*bytes*/) { return server.Call(); }));
+// It has the error only if the server has measured that.
+absl::StatusOr<Quantized> OnServer(const Server& server, const Job& job, ByteView values,
+                                   bool measure, PartStore& parts, Tracker& tracker) {
   const TensorInfo& tensor = job.op.info.tensor;
   QuantizeOp op = job.op;
   op.measure = measure && IsFloat(tensor.dtype) && *server.measures;
-  MemorySource source({{"values", values.bytes}});
+  MemorySource source({{"values", values}});
   ErrorSplitter sink(parts);
   const absl::Time start = absl::Now();
   const auto run = [&] {
@@ -115,10 +112,30 @@ absl::StatusOr<Quantized> RunJob(const Server& server, const Job& job, bool meas
   if (op.measure) {
     QUANTD_ASSIGN_OR_RETURN(const Signature signature, Describe(op));
     result.error = sink.Total(signature.inputs[0].unit_bytes / SizeOf(tensor.dtype));
-  } else if (measure) {
-    ErrorMeter meter({tensor, values.bytes});
+  }
+  return result;
+}
+
+}  // namespace
+
+absl::StatusOr<Quantized> RunJob(const Server& server, const Job& job, bool measure,
+                                 PartStore& parts, Tracker& tracker,
+                                 const Calibration* calibration) {
+  QUANTD_ASSIGN_OR_RETURN(const Loaded values,
+                          job.values.Load([&](int64_t /*bytes*/) { return server.Call(); }));
+  const absl::Time start = absl::Now();
+  std::optional<int64_t> copied;
+  if (calibration != nullptr) {
+    QUANTD_ASSIGN_OR_RETURN(copied, calibration->CopyParts(job.op.info, values.bytes, parts));
+  }
+  Quantized result{.bytes = copied.value_or(0), .time = absl::Now() - start, .calibrated = true};
+  if (!copied) {
+    QUANTD_ASSIGN_OR_RETURN(result, OnServer(server, job, values.bytes, measure, parts, tracker));
+  }
+  if (measure && !result.error) {
+    ErrorMeter meter({job.op.info.tensor, values.bytes});
     QUANTD_RETURN_IF_ERROR(
-        server.client.Run(DequantizeOp{op.info}, parts, meter, server.Call()).status());
+        server.client.Run(DequantizeOp{job.op.info}, parts, meter, server.Call()).status());
     result.error = meter.error();
   }
   return result;

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "client/convert/selection.h"
+#include "client/convert/calibration.h"
 
 namespace quantd::convert {
 
@@ -33,10 +33,13 @@ struct Quantized {
   int64_t outlier_cols = 0;
   absl::Duration time = {};
   std::optional<Error> error = {};
+  bool calibrated = false;
 };
 
 // The server measures the error in the same pass. One that cannot is asked to dequantize the parts.
+// Parts that the calibration has are taken from there.
 absl::StatusOr<Quantized> RunJob(const Server& server, const Job& job, bool measure,
-                                 PartStore& parts, Tracker& tracker);
+                                 PartStore& parts, Tracker& tracker,
+                                 const Calibration* calibration = nullptr);
 
 }  // namespace quantd::convert

@@ -52,13 +52,13 @@ class StoredParts : public PartStore {
   LooseParts loose_;
 };
 
-absl::Status WriteJob(const Server& server, const Job& job, bool measure, SafetensorsWriter& writer,
-                      Tracker& tracker, QuantizedLayer& layer) {
+absl::Status WriteJob(const Server& server, const Job& job, bool measure, const Calibration* calibration,
+                      SafetensorsWriter& writer, Tracker& tracker, QuantizedLayer& layer) {
   const Keys keys = KeysFor(job.name, job.op.info);
   StoredParts parts(writer, keys);
-  QUANTD_ASSIGN_OR_RETURN(const Quantized done, RunJob(server, job, measure, parts, tracker));
+  QUANTD_ASSIGN_OR_RETURN(const Quantized done, RunJob(server, job, measure, parts, tracker, calibration));
   layer = {job.name,          job.original, job.transposed, done.bytes,
-           done.outlier_cols, done.error,   done.time};
+           done.outlier_cols, done.error,   done.time, done.calibrated};
   for (const auto& [key, tensor] : keys.constants)
     QUANTD_RETURN_IF_ERROR(writer.Write(key, 0, tensor.data));
   if (keys.state.empty()) return absl::OkStatus();
@@ -95,6 +95,17 @@ absl::Status CheckExportable(const Recipe& recipe) {
   return ConventionFor(recipe.scheme).CheckExportable(recipe.scheme);
 }
 
+// Empty for the format's own rule, so that directories that were begun before there were methods go
+// on.
+std::string VariantOf(const Method& method, const Calibration* calibration) {
+  std::string variant;
+  if (const auto* search = std::get_if<SearchMethod>(&method)) {
+    variant = search->signed_scales.value_or(false) ? "search, signed\n" : "search\n";
+  }
+  return calibration != nullptr ? absl::StrCat(variant, "calibrated\n", calibration->recipe())
+                                : variant;
+}
+
 }  // namespace
 
 absl::StatusOr<QuantizeReport> Quantize(const Server& server, const QuantizeArgs& args,
@@ -112,6 +123,12 @@ absl::StatusOr<QuantizeReport> Quantize(const Server& server, const QuantizeArgs
   std::ranges::copy(plain.warnings, std::back_inserter(report.advice.warnings));
 
   Output output = PlanOutput(server, model, plain, selection);
+  std::unique_ptr<Calibration> calibration;
+  if (!args.calibration.empty()) {
+    QUANTD_ASSIGN_OR_RETURN(Calibration opened, Calibration::Open(args.calibration));
+    calibration = std::make_unique<Calibration>(std::move(opened));
+  }
+  output.variant = VariantOf(args.recipe.method, calibration.get());
   if (!model.config) {
     QUANTD_ASSIGN_OR_RETURN(output.record, ReadRecord(model.file));
   }
@@ -119,12 +136,13 @@ absl::StatusOr<QuantizeReport> Quantize(const Server& server, const QuantizeArgs
     const size_t i = report.layers.size();
     report.layers.push_back({job.name, job.original, job.transposed, job.quantized_bytes});
     output.entries[i].produce = [&, i](SafetensorsWriter& writer, Tracker& tracker) {
-      return WriteJob(server, job, !args.skip_error, writer, tracker, report.layers[i]);
+      return WriteJob(server, job, !args.skip_error, calibration.get(), writer, tracker, report.layers[i]);
     };
   }
   absl::StatusOr<Selection> released;
   output.released = [&]() -> std::optional<Output> {
-    if (!args.recipe.rules.empty() || args.recipe.dynamic_activations || !quantized.empty())
+    if (!args.recipe.rules.empty() || args.recipe.dynamic_activations || !quantized.empty() ||
+        !output.variant.empty())
       return std::nullopt;
     released = Select({model, plain.values, quantized, true}, args.recipe);
     return released.ok() ? std::optional(PlanOutput(server, model, plain, *released))
@@ -133,6 +151,14 @@ absl::StatusOr<QuantizeReport> Quantize(const Server& server, const QuantizeArgs
   const absl::Time start = absl::Now();
   QUANTD_ASSIGN_OR_RETURN(report.written, Write(model, output, args.output, observer));
   report.time = absl::Now() - start;
+  if (calibration != nullptr && args.output.dry_run) {
+    std::error_code ignored;
+    const bool finished =
+        report.written.resumed == report.written.shards &&
+        std::filesystem::exists(std::filesystem::path(args.output.path) / kConfigName, ignored);
+    QUANTD_RETURN_IF_ERROR(
+        calibration->WritePlan(server, model, selection.jobs, finished, args.output.jobs));
+  }
   return report;
 }
 

@@ -14,6 +14,8 @@ struct QuantizeArgs {
   bool skip_error = false;
   // Writes a model that no engine is known to load.
   bool force = false;
+  // A folder as calibration.h describes, or empty. A dry run writes its plan there.
+  std::string calibration = {};
 };
 
 struct QuantizedLayer {
@@ -26,6 +28,7 @@ struct QuantizedLayer {
   std::optional<Error> error = {};
   // Empty unless it was done in this run.
   std::optional<absl::Duration> time = {};
+  bool calibrated = false;
 };
 
 struct QuantizeReport {

@@ -8,6 +8,7 @@
 
 #include "client/convert/regroup.h"
 #include "common/status.h"
+#include "kernels/method/inputs.h"
 
 namespace quantd::convert {
 namespace {
@@ -87,6 +88,8 @@ absl::Status Settle(Recipe& recipe, bool directory) {
                      ToString(recipe.scheme));
     }
   }
+  for (const Scheme* scheme : schemes)
+    QUANTD_RETURN_IF_ERROR(Checked([&] { method::CheckScheme(recipe.method, *scheme); }));
   const Convention& convention = ConventionFor(recipe.scheme);
   for (const Scheme* scheme : directory ? schemes : std::vector<Scheme*>()) {
     if (&ConventionFor(*scheme) != &convention) {
@@ -217,7 +220,7 @@ class Chooser {
     }
     if (architecture_ != nullptr && !choice.layer.multiplies())
       return Invalid("not a linear layer's weight");
-    Job job{choice.key, choice.key, *info, false, choice.value, {{choice.scheme, *info}}};
+    Job job{choice.key, choice.key, *info, false, choice.value, {{choice.scheme, *info}, recipe_.method}};
     if (architecture_ != nullptr && IsFloat(info->dtype)) {
       job.name = convention_.LoadersName(*architecture_, choice.key, true);
       job.transposed = convention_.TransposesConv1d() && choice.layer.role == TensorRole::kConv1d;

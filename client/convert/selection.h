@@ -29,6 +29,8 @@ struct Recipe {
   Filters filters = {};
   // Whether the config is to have the engine quantize activations as it runs.
   bool dynamic_activations = false;
+  // One that takes no input of its own.
+  Method method = {};
 };
 
 struct Job {

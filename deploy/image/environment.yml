@@ -11,7 +11,9 @@ dependencies:
   - libmicrohttpd=1.0.10
   - ninja=1.13
   - nlohmann_json=3.12.0
+  - openblas=0.3.34=pthreads*
   - patchelf
+  - pkg-config
   - prometheus-cpp=1.3.0
   - spdlog=1.17.0
   - sysroot_linux-64=2.28

@@ -1,9 +1,9 @@
-add_library(quantd_cpu_kernels codec.cc matmul.cc thread_pool.cc)
+add_library(quantd_cpu_kernels blas.cc codec.cc hessian.cc matmul.cc methods.cc thread_pool.cc)
 quantd_headers(quantd_cpu_kernels *.h)
 # Highway includes each source again, once for each instruction set.
 target_include_directories(quantd_cpu_kernels PRIVATE .)
 target_link_libraries(quantd_cpu_kernels PUBLIC quantd_ops Threads::Threads
-                                         PRIVATE quantd_passes hwy::hwy)
+                                         PRIVATE quantd_passes hwy::hwy PkgConfig::openblas)
 # No float operation here is meant to trap or to set errno. Saying so lets selects vectorize.
 target_compile_options(quantd_cpu_kernels PRIVATE $<$<NOT:$<BOOL:${QUANTD_SANITIZE}>>:-O3> -fno-trapping-math -fno-math-errno)
 # GCC would merge the turns of an outer loop, and so spoil the vector loop inside it.

@@ -53,6 +53,13 @@ cudaError_t Run(const ops::DequantizeTask& task, const Context& context);
 cudaError_t Run(const ops::MatmulTask& task, const Context& context);
 cudaError_t Run(const ops::PrepackTask& task, const Context& context);
 cudaError_t Run(const ops::CompareTask& task, const Context& context);
+// There are no kernels for these, as Sizer::HasMethods says.
+inline cudaError_t Run(const ops::SearchTask& /*task*/, const Context& /*context*/) {
+  return cudaErrorNotSupported;
+}
+inline cudaError_t Run(const ops::GptqTask& /*task*/, const Context& /*context*/) {
+  return cudaErrorNotSupported;
+}
 
 inline cudaError_t Run(const std::vector<ops::Task>& tasks, const Context& context) {
   for (const ops::Task& task : tasks) {

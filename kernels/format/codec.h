@@ -173,6 +173,7 @@ struct DryPasses : ScratchArena {
   static void ForEach(const auto&... /*unused*/) {}
   static void Spans(const auto&... /*unused*/) {}
   static void Squares(const auto&... /*unused*/) {}
+  static void Widen(const auto&... /*unused*/) {}
   static Fault* fault() { return nullptr; }
 };
 

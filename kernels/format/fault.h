@@ -33,7 +33,7 @@ QUANTD_HD void AtomicMax(U* word, U value) {
 // The earliest bad input that a task met. All zero bits mean none.
 class Fault {
  public:
-  enum class Kind : uint8_t { kNotFinite, kScaleOverflow, kNotUint4 };
+  enum class Kind : uint8_t { kNotFinite, kScaleOverflow, kNotUint4, kNotHessian };
 
   // `position` counts values from the start of the task's input.
   QUANTD_HD void Report(Kind kind, int64_t position) {

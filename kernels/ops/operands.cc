@@ -59,6 +59,19 @@ Operands Describe(const Operation& operation) {
   return operands;
 }
 
+void CheckContent(const Operation& operation, int64_t offset, std::span<const uint8_t> bytes) {
+  if (const std::optional<Part> importance = method::InputOf(MethodOf(operation))) {
+    method::CheckImportance(importance->tensor.dtype, offset, bytes);
+  } else {
+    format::CheckContent(Subject(operation), offset, bytes);
+  }
+}
+
+const Method& MethodOf(const Operation& operation) {
+  const auto* quantize = std::get_if<QuantizeOp>(&operation);
+  return quantize != nullptr ? quantize->method : method::AllMethods().front();
+}
+
 std::vector<Task> Tasks(const Operation& operation, const Operands& operands, Piece piece,
                         const Bindings& at, format::ScratchArena& intermediates) {
   return std::visit([&](const auto& op) { return TasksOf(op, operands, piece, at, intermediates); },

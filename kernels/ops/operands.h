@@ -21,12 +21,14 @@ enum class Role : uint8_t {
   kWhole,
   // It lies among resident weights, and outlasts the operation.
   kResident,
+  // It goes by in batches of `unit_bytes`, each of which some turns take in. See turns.h.
+  kAccumulated,
 };
 
 struct Operand {
   Part part;
   Role role = Role::kWhole;
-  // Whether its bytes must pass format::CheckContent before a kernel reads them.
+  // Whether its bytes must pass ops::CheckContent before a kernel reads them.
   bool checked = false;
 };
 
@@ -94,6 +96,8 @@ class Bindings {
   // format::Tables of the subject's scheme, and what a PrepackTask made of the subject.
   const void* tables = nullptr;
   void* packed = nullptr;
+  // What the operation's turns have left.
+  void* workspace = nullptr;
 
  private:
   std::vector<std::pair<std::string_view, void*>> addresses_;
@@ -101,6 +105,12 @@ class Bindings {
 
 // Checks everything that can be known without the bytes. Throws FormatError.
 Operands Describe(const Operation& operation);
+
+// For the operand that is `checked`: its bytes from `offset` on. Throws FormatError.
+void CheckContent(const Operation& operation, int64_t offset, std::span<const uint8_t> bytes);
+
+// `nearest`, for an operation that chooses no codes.
+const Method& MethodOf(const Operation& operation);
 
 // `operands` are the operation's. Results that one task leaves for another go in `intermediates`.
 std::vector<Task> Tasks(const Operation& operation, const Operands& operands, Piece piece,

@@ -1,7 +1,7 @@
 // Turns the codec tasks into calls of a backend's passes.
 #pragma once
 
-#include "kernels/method/methods.h"
+#include "kernels/method/nearest.h"
 #include "kernels/ops/compare.h"
 #include "kernels/ops/task.h"
 
@@ -9,7 +9,7 @@ namespace quantd::ops {
 
 template <class Passes>
 void RunQuantize(const QuantizeTask& task, Passes& passes) {
-  method::Run(task.method, task.values, task.out, passes);
+  method::Nearest(task.values, task.out, passes);
 }
 
 template <class Passes>

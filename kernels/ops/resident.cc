@@ -1,5 +1,6 @@
 #include "kernels/ops/resident.h"
 
+#include "kernels/method/inputs.h"
 #include "kernels/ops/definitions/matmul.h"
 
 namespace quantd::ops {
@@ -15,11 +16,11 @@ MatmulOp FullMatmul(const WeightsInfo& weights, const ResidentMatmulOp& op) {
   return {weights.quantized, op.x, weights.transpose, op.bias ? op.bias : weights.bias, op.output};
 }
 
-QuantizeOp QuantizeFor(const WeightsInfo& weights) {
-  QuantizeOp op{weights.quantized};
+QuantizeOp QuantizeFor(const PutWeightsOp& op) {
+  QuantizeOp quantize{op.weights.quantized, op.method};
   // The threshold of a matmul's weights is for its activations.
-  if (auto* int8 = std::get_if<Int8>(&op.info.scheme)) int8->threshold = 0;
-  return op;
+  if (auto* int8 = std::get_if<Int8>(&quantize.info.scheme)) int8->threshold = 0;
+  return quantize;
 }
 
 Operands Describe(const PutWeightsOp& op) {
@@ -31,8 +32,12 @@ Operands Describe(const PutWeightsOp& op) {
   }
   operands.outputs = operands.inputs;
   operands.whole = true;
+  Require(op.quantize || op.method == Method(), "method: the weights are quantized already");
   if (!op.quantize) return operands;
-  const Operands quantize = Describe(QuantizeFor(op.weights));
+  // The columns of weights [K, N] are outputs, of which the inputs say nothing.
+  const std::optional<Part> input = method::InputOf(op.method);
+  Require(op.weights.transpose || !input, input.value_or(Part()).name, " needs transpose=true");
+  const Operands quantize = Describe(QuantizeFor(op));
   std::erase_if(operands.inputs,
                 [&](const Operand& input) { return IsStoredPart(input, operands.layout); });
   operands.inputs.insert(operands.inputs.end(), quantize.inputs.begin(), quantize.inputs.end());

@@ -22,6 +22,7 @@ struct PutWeightsOp {
   // Whether the input is "values", and not the scheme's parts.
   bool quantize = false;
   bool return_parts = false;
+  Method method = {};
 };
 
 struct ResidentMatmulOp {
@@ -39,7 +40,7 @@ namespace ops {
 
 MatmulOp FullMatmul(const WeightsInfo& weights, const ResidentMatmulOp& op);
 // The Quantize that makes weights from their values.
-QuantizeOp QuantizeFor(const WeightsInfo& weights);
+QuantizeOp QuantizeFor(const PutWeightsOp& op);
 
 // The rest throw FormatError.
 

@@ -7,14 +7,34 @@
 
 #include "kernels/format/fault.h"
 #include "kernels/format/storage.h"
-#include "quantd/format/method.h"
+#include "kernels/method/gptq_plan.h"
 
 namespace quantd::ops {
 
+// By the format's own rule.
 struct QuantizeTask {
   format::Matrix out;
   const void* values = nullptr;
-  Method method = {};
+};
+
+struct SearchTask {
+  format::Matrix out;
+  const void* values = nullptr;
+  method::Importance importance = {};
+  bool signed_scales = false;
+};
+
+struct GptqTask {
+  format::Matrix out;
+  const void* values = nullptr;
+  method::GptqProblem problem;
+  method::GptqTurn turn = {};
+  // The Hessian, or the turn's batch of activations.
+  const void* data = nullptr;
+  // For a method::GptqWorkspace.
+  void* workspace = nullptr;
+  // If set, they are copied here after the turn.
+  method::GptqFindings* findings = nullptr;
 };
 
 struct DequantizeTask {
@@ -77,7 +97,7 @@ struct CompareTask {
   float* errors = nullptr;
 };
 
-using Task = std::variant<QuantizeTask, DequantizeTask, MatmulTask, PrepackTask, CompareTask>;
+using Task = std::variant<QuantizeTask, DequantizeTask, MatmulTask, PrepackTask, CompareTask, SearchTask, GptqTask>;
 
 // These run in order, so each may use all of `scratch`.
 struct TaskList {
@@ -85,11 +105,13 @@ struct TaskList {
   void* scratch = nullptr;
 };
 
-// What memory a backend's kernels need. Neither call reads through a pointer that it is given.
+// What memory a backend's kernels need. No call reads through a pointer that it is given.
 class Sizer {
  public:
   virtual ~Sizer() = default;
 
+  // Whether there are kernels for SearchTask and GptqTask.
+  virtual bool HasMethods() const { return false; }
   virtual int64_t ScratchBytes(const Task& task) const = 0;
   // What a PrepackTask writes, for matmuls of these weights with an `x` of that type. 0 if they
   // read the weights as they are stored.

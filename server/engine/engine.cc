@@ -7,6 +7,16 @@
 #include "server/engine/upload.h"
 
 namespace quantd::server {
+namespace {
+
+absl::Status CheckRuns(const Program& program, const Device& device) {
+  if (program.RunsOn(device.driver().sizer())) return absl::OkStatus();
+  return absl::UnimplementedError(absl::StrCat(
+      "the method ", std::string(Name(program.method())), " has no kernels for ",
+      device.properties().id, "; use a server that runs with --backend=cpu"));
+}
+
+}  // namespace
 
 absl::Status Engine::Check(const EngineOptions& options, int64_t host_memory_bytes) {
   // The largest constants and the padding between parts take about a quarter of the least slot.
@@ -108,6 +118,7 @@ Engine::Started Engine::StartPut(const PutWeightsOp& op, const Request& request,
     QUANTD_ASSIGN_OR_RETURN(const std::shared_ptr<Weights> weights,
                             weights_->Prepare(number, {op.weights, device.driver().sizer()}));
     Plan plan({op, weights->layout}, pool_->slot_bytes(), device.driver().sizer(), caller.shared);
+    QUANTD_RETURN_IF_ERROR(CheckRuns(plan.program(), device));
     Room room(TermsFor(number), plan.held_bytes(), weights);
     // Only what can never fit is refused now, since these may turn out to be resident already.
     if (room.bytes() > device.memory().limit()) return device.Refusal(room.bytes());
@@ -154,6 +165,7 @@ Engine::Started Engine::StartPipeline(size_t number, const Program& program,
                                       const Signature& signature, Caller& caller,
                                       const std::shared_ptr<const Weights>& weights) {
   Device& device = *devices_[number];
+  QUANTD_RETURN_IF_ERROR(CheckRuns(program, device));
   QUANTD_ASSIGN_OR_RETURN(auto lease, pool_->Join(caller.waker));
   Plan plan(program, pool_->slot_bytes(), device.driver().sizer(), caller.shared);
   Room room(TermsFor(number), plan.held_bytes());

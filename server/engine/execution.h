@@ -54,6 +54,8 @@ struct Report {
   std::string_view scheme;
   std::vector<Part> outputs;
   int64_t elements = 0;
+  // Empty for `nearest`, and where no codes are chosen.
+  std::string_view method = {};
   // Of x, in a matmul.
   int64_t rows = 0;
   int64_t input_bytes = 0;
@@ -64,6 +66,7 @@ struct Report {
   double seconds = 0;
   int batch_size = 1;
   std::string handle = {};
+  std::vector<std::string> warnings = {};
 };
 
 // `signature` has the parts that cross the wire.

@@ -72,6 +72,8 @@ class Pipeline::Step : public Device::Job {
 
   Work todo;
   int64_t piece = 0;
+  // Whether it leaves a note in its slot.
+  bool noted = false;
   std::vector<Yield> yields;
 
  private:
@@ -121,11 +123,16 @@ absl::StatusOr<Execution::State> Pipeline::Advance(std::vector<Output>& outputs)
       return State::kNeedsInput;
     }
     if (attempt == Attempt::kNeedsSlot || !in_flight_.empty()) return State::kWorking;
-    stage_ = static_cast<Stage>(static_cast<int>(stage_) + 1);
-    started_ = 0;
+    NextStage();
   }
   report().phases.queue += lease_->seconds_waited();
   return State::kDone;
+}
+
+void Pipeline::NextStage() {
+  const bool again = stage_ == Stage::kSetup && ++turn_ < plan().turns();
+  stage_ = again ? Stage::kLoad : static_cast<Stage>(static_cast<int>(stage_) + 1);
+  started_ = 0;
 }
 
 bool Pipeline::holds_memory() const {
@@ -166,12 +173,14 @@ absl::StatusOr<Pipeline::Attempt> Pipeline::StartNext() {
 // Inputs that do not stream are loaded in whatever order they come.
 absl::StatusOr<Pipeline::Attempt> Pipeline::StartLoad() {
   Attempt attempt = Attempt::kNoneLeft;
+  const bool accumulating = plan().program().BatchOf(turn_).has_value();
   for (size_t i = 0; i < plan().inputs().size(); ++i) {
     const Plan::Place& input = plan().inputs()[i];
     const int64_t offset = inbox().taken(i);
-    const int64_t bytes = std::min(slot_bytes_, input.bytes - offset);
+    const Plan::Extent due = plan().LoadedFor(input, turn_);
+    const int64_t bytes = std::min(slot_bytes_, due.offset + due.bytes - offset);
     if (!input.moves_whole() || bytes == 0) continue;
-    attempt = Attempt::kNeedsInput;
+    if (!accumulating || input.batch_bytes > 0) attempt = Attempt::kNeedsInput;
     if (inbox().available(i) < bytes) continue;
     QUANTD_ASSIGN_OR_RETURN(auto step, NewStep());
     if (step == nullptr) return Attempt::kNeedsSlot;
@@ -186,7 +195,7 @@ absl::StatusOr<Pipeline::Attempt> Pipeline::StartLoad() {
       const std::span loaded(step->todo.slot, bytes);
       QUANTD_RETURN_IF_ERROR(Checked([&] { plan().program().Check(offset, loaded); }));
     }
-    step->todo.mirror = shared_->BasesFor().Of(input) + offset;
+    step->todo.mirror = shared_->BasesFor().Of(input) + (offset - due.offset);
     step->todo.upload_end = bytes;
     return Submit(std::move(step));
   }
@@ -196,7 +205,7 @@ absl::StatusOr<Pipeline::Attempt> Pipeline::StartLoad() {
 absl::StatusOr<Pipeline::Attempt> Pipeline::StartStoreConstants() {
   const std::vector<uint8_t>& constants = plan().program().constants();
   const std::optional<int64_t> offset = plan().program().constants_offset();
-  if (!offset || constants.empty() || started_ > 0) return Attempt::kNoneLeft;
+  if (!offset || constants.empty() || started_ > 0 || turn_ > 0) return Attempt::kNoneLeft;
   QUANTD_ASSIGN_OR_RETURN(auto step, NewStep());
   if (step == nullptr) return Attempt::kNeedsSlot;
   std::ranges::copy(constants, step->todo.slot);
@@ -206,13 +215,15 @@ absl::StatusOr<Pipeline::Attempt> Pipeline::StartStoreConstants() {
 }
 
 absl::StatusOr<Pipeline::Attempt> Pipeline::StartSetup() {
-  if (!plan().has_setup() || started_ > 0) return Attempt::kNoneLeft;
+  if (plan().turns() == 0 || started_ > 0) return Attempt::kNoneLeft;
   QUANTD_ASSIGN_OR_RETURN(auto step, NewKernelStep());
   if (step == nullptr) return Attempt::kNeedsSlot;
-  step->todo.download_end = step->todo.upload_end;
-  step->todo.bind = [shared = shared_.get()](uint8_t* mirror) {
+  const int64_t note = turn_ + 1 == plan().turns() ? plan().program().NoteBytes() : 0;
+  step->todo.download_end = note > 0 ? plan().note_offset() + note : step->todo.upload_end;
+  step->noted = note > 0;
+  step->todo.bind = [shared = shared_.get(), turn = turn_](uint8_t* mirror) {
     const Plan& plan = shared->plan;
-    return plan.program().Setup(plan.MemoryOf(0, shared->BasesFor(mirror)));
+    return plan.program().Setup(plan.MemoryOf(0, shared->BasesFor(mirror)), turn);
   };
   return Submit(std::move(step));
 }
@@ -296,7 +307,8 @@ Pipeline::Attempt Pipeline::Submit(std::shared_ptr<Step> step) {
   ++started_;
   in_flight_.push_back(step);
   // With its parts on the device, a lone step takes less time than to wake two threads.
-  const bool brief = shared_->caller.shared.device && plan().pieces() == 1 && step->todo.bind;
+  const bool brief = shared_->caller.shared.device && plan().pieces() == 1 && step->todo.bind &&
+                     plan().turns() <= 1;
   if (auto result = brief ? device_.ExecuteIfIdle(*step) : std::nullopt) {
     step->SetResult(*std::move(result));
   } else {
@@ -312,10 +324,14 @@ absl::Status Pipeline::Retire(Step& step, std::vector<Output>& outputs) {
   if (step.todo.bind) {
     const auto fault = format::LoadAligned<format::Fault>(slot.get() + plan().fault_offset());
     if (fault.any()) {
-      return Invalid(Explain(fault, plan().program().operands(), plan().UnitsOf(step.piece).first,
-                             shared_->caller.origin));
+      const Program& program = plan().program();
+      const ops::Watched watched = stage_ == Stage::kSetup
+                                       ? program.WatchedBy(turn_)
+                                       : program.WatchedBy(plan().UnitsOf(step.piece));
+      return Invalid(Explain(fault, program.operands(), watched, shared_->caller.origin));
     }
   }
+  if (step.noted) report().warnings = plan().program().Warnings(slot.get() + plan().note_offset());
   if (step.yields.empty()) return absl::OkStatus();
   // They lie in the slot in their order.
   const int64_t begin = step.yields.front().slot_offset;

@@ -17,7 +17,7 @@ namespace quantd::server {
 
 // Moves one operation through a device: it loads the inputs that do not stream, computes the
 // pieces, and fetches the outputs that do not stream. Steps of one stage overlap; a stage waits for
-// the one before.
+// the one before. Loading and setup are gone through again for each of the program's turns.
 class Pipeline : public Execution {
  public:
   struct Resources {
@@ -48,6 +48,7 @@ class Pipeline : public Execution {
 
   const Plan& plan() const;
   absl::Status UpdateRoom();
+  void NextStage();
   absl::StatusOr<Attempt> StartNext();
   absl::StatusOr<Attempt> StartLoad();
   absl::StatusOr<Attempt> StartStoreConstants();
@@ -68,6 +69,7 @@ class Pipeline : public Execution {
   int64_t slot_bytes_;
 
   Stage stage_ = Stage::kLoad;
+  int64_t turn_ = 0;
   // Steps of this stage that have started.
   int64_t started_ = 0;
   // For each output that does not stream, the bytes that steps have been started for.

@@ -22,6 +22,7 @@ Plan::Plan(Program program, int64_t slot_bytes, const ops::Sizer& sizer, const S
   ChoosePieces(slot_bytes);
   inputs_ = PlaceAll(program_.operands().inputs, shared);
   fault_offset_ = Append(slot_end_, sizeof(format::Fault));
+  note_offset_ = Append(slot_end_, program_.NoteBytes());
   outputs_ = PlaceAll(program_.operands().outputs, shared);
   int64_t mirror_end = slot_end_;
   for (auto* places : {&inputs_, &outputs_}) {
@@ -35,6 +36,7 @@ Plan::Plan(Program program, int64_t slot_bytes, const ops::Sizer& sizer, const S
     if (output.home == Home::kWeights) output.shared = nullptr;
   }
   if (pieces_ == 0) return;
+  turns_ = program_.Turns(sizer);
   workspace_.bytes = program_.WorkspaceBytes(sizer);
   workspace_.offset = Append(held_bytes_, workspace_.bytes);
   // A shorter piece can need more, by splitting K further.
@@ -85,6 +87,10 @@ std::vector<Plan::Place> Plan::PlaceAll(const std::vector<ops::Operand>& operand
     if (operand.role == ops::Role::kResident) {
       place.home = Home::kWeights;
       place.offset = program_.OffsetOf(operand);
+    } else if (operand.role == ops::Role::kAccumulated) {
+      place.home = Home::kHeld;
+      place.batch_bytes = std::min(place.bytes, operand.part.unit_bytes);
+      place.offset = Append(held_bytes_, place.batch_bytes);
     } else if (operand.role == ops::Role::kWhole || whole_) {
       place.home = found.usable_in_place ? Home::kInPlace : Home::kHeld;
       if (place.home == Home::kHeld) place.offset = Append(held_bytes_, place.bytes);
@@ -106,12 +112,21 @@ Plan::Extent Plan::ExtentOf(const Place& place, int64_t piece) const {
   return {piece * piece_bytes, std::min(piece_bytes, place.bytes - piece * piece_bytes)};
 }
 
+Plan::Extent Plan::LoadedFor(const Place& input, int64_t turn) const {
+  const std::optional<int64_t> batch = program_.BatchOf(turn);
+  if (input.batch_bytes == 0) return {0, input.bytes};
+  if (!batch) return {input.bytes, 0};
+  const int64_t offset = *batch * input.batch_bytes;
+  return {offset, std::min(input.batch_bytes, input.bytes - offset)};
+}
+
 Memory Plan::MemoryOf(int64_t piece, const Bases& bases) const {
   Memory memory{.weights = bases.weights,
                 .constants = bases.mirror,
                 .workspace = format::At(bases.held, workspace_.offset),
                 .scratch = format::At(bases.held,
-                                      scratch_.offset + piece % SlotPool::kDepth * scratch_.bytes)};
+                                      scratch_.offset + piece % SlotPool::kDepth * scratch_.bytes),
+                .note = format::At(bases.mirror, note_offset_)};
   for (const auto* places : {&inputs_, &outputs_}) {
     for (const Place& place : *places) memory.operands.Set(place.part.name, bases.Of(place));
   }

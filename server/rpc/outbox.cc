@@ -17,6 +17,7 @@ constexpr int64_t kSmallReplyBytes = 256 << 10;
 void Outbox::AddHeader(const Report& report) {
   v1::Response response;
   response.mutable_header()->set_device(report.device);
+  response.mutable_header()->set_method(std::string(report.method));
   for (const Part& output : report.outputs) {
     wire::ToProto(output, *response.mutable_header()->add_parts());
   }
@@ -41,6 +42,7 @@ void Outbox::AddSummary(const Report& report) {
   summary.set_total_seconds(report.seconds);
   summary.set_handle(report.handle);
   summary.set_batch_size(report.batch_size);
+  summary.mutable_warnings()->Assign(report.warnings.begin(), report.warnings.end());
   summary_ = response.SerializeAsString();
 }
 

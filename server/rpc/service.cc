@@ -1,6 +1,7 @@
 #include "server/rpc/service.h"
 
 #include "common/status.h"
+#include "kernels/method/inputs.h"
 #include "proto/chunk_codec.h"
 #include "proto/convert.h"
 #include "proto/transport.h"
@@ -59,6 +60,10 @@ void Service::Fill(v1::GetInfoResponse& info) const {
     entry.set_out_of_service(!device.in_service());
   }
   for (const Scheme& scheme : format::AllSchemes()) info.add_schemes(std::string(Name(scheme)));
+  const bool has_all = engine_.devices().front()->driver().sizer().HasMethods();
+  for (const Method& method : method::AllMethods()) {
+    if (has_all || method == Method()) info.add_methods(std::string(Name(method)));
+  }
   v1::Limits& limits = *info.mutable_limits();
   limits.set_max_message_bytes(wire::kMaxMessageBytes);
   limits.set_max_elements(kMaxElements);

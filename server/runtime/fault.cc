@@ -2,12 +2,12 @@
 
 namespace quantd::server {
 
-std::string Explain(const format::Fault& fault, const ops::Operands& operands, int64_t first,
-                    const std::optional<ops::Origin>& origin) {
-  const Part input = ops::PartNamed(operands.signature().inputs, operands.watched);
-  const int64_t element = (origin ? origin->first_element : 0) +
-                          first * input.unit_bytes / SizeOf(input.tensor.dtype) + fault.position();
-  Shape index = origin ? origin->shape : input.tensor.shape;
+std::string Explain(const format::Fault& fault, const ops::Operands& operands,
+                    const ops::Watched& watched, const std::optional<ops::Origin>& origin) {
+  const Part input = ops::PartNamed(operands.signature().inputs, watched.input);
+  const bool was_cut = origin && watched.input == operands.watched;
+  const int64_t element = (was_cut ? origin->first_element : 0) + watched.first + fault.position();
+  Shape index = was_cut ? origin->shape : input.tensor.shape;
   int64_t rest = element;
   for (auto dimension = index.rbegin(); dimension != index.rend(); ++dimension) {
     const int64_t size = *dimension;
@@ -21,7 +21,11 @@ std::string Explain(const format::Fault& fault, const ops::Operands& operands, i
   if (fault.kind() == format::Fault::Kind::kScaleOverflow) {
     return "the scale or shift of the group that starts at " + where + " overflows its stored type";
   }
-  return where + " " + std::string(operands.not_finite);
+  if (fault.kind() == format::Fault::Kind::kNotHessian) {
+    return where + (index[0] == index[1] ? " is negative, but it is a sum of squares"
+                                         : " differs from its mirror image; give both triangles");
+  }
+  return where + " " + std::string(watched.not_finite);
 }
 
 }  // namespace quantd::server

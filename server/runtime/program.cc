@@ -17,7 +17,7 @@ Program::Program(const ResidentMatmulOp& op, const WeightsLayout& weights)
       joinable_(!op.reproducible && !op.bias && !operands_.whole) {}
 
 Program::Program(const PutWeightsOp& op, const WeightsLayout& weights)
-    : operation_(ops::QuantizeFor(op.weights)),
+    : operation_(ops::QuantizeFor(op)),
       operands_(ops::Describe(op)),
       weights_(&weights),
       constants_(weights.tables),
@@ -41,14 +41,23 @@ bool Program::JoinsWith(const Program& other) const {
 
 bool Program::computes() const { return runs_operation_ || weights_->packed_bytes > 0; }
 
-std::vector<ops::Task> Program::Bind(ops::Piece piece, const Memory& memory,
-                                     format::ScratchArena& intermediates) const {
+bool Program::RunsOn(const ops::Sizer& sizer) const {
+  return std::holds_alternative<NearestMethod>(method()) || sizer.HasMethods();
+}
+
+ops::Bindings Program::BindingsIn(const Memory& memory) const {
   ops::Bindings at;
   at.tables = memory.constants != nullptr ? memory.constants : constants_.data();
-  at.packed = memory.workspace;
+  at.packed = at.workspace = memory.workspace;
   if (weights_ != nullptr) weights_->Bind(memory.weights, at);
   // Last, since a caller's operand takes the place of a resident one of the same name.
   at.Add(memory.operands);
+  return at;
+}
+
+std::vector<ops::Task> Program::Bind(ops::Piece piece, const Memory& memory,
+                                     format::ScratchArena& intermediates) const {
+  const ops::Bindings at = BindingsIn(memory);
   std::vector<ops::Task> tasks;
   if (runs_operation_) tasks = ops::Tasks(operation_, operands_, piece, at, intermediates);
   if (puts_ && weights_->packed_bytes > 0) {
@@ -67,11 +76,32 @@ std::optional<ops::MatmulTask> Program::OwnMatmul(const Memory& memory) const {
 }
 
 int64_t Program::WorkspaceBytes(const ops::Sizer& sizer) const {
+  if (turns_.count() > 0) return turns_.WorkspaceBytes();
   const std::optional<ops::MatmulTask> matmul = OwnMatmul({});
   return matmul ? sizer.PackedBytes(matmul->weights, matmul->transpose, matmul->dense.x_dtype) : 0;
 }
 
-ops::TaskList Program::Setup(const Memory& memory) const {
+// A matmul's one turn packs the weights that came with it.
+int64_t Program::Turns(const ops::Sizer& sizer) const {
+  return std::max<int64_t>(turns_.count(), WorkspaceBytes(sizer) > 0 ? 1 : 0);
+}
+
+std::optional<int64_t> Program::BatchOf(int64_t turn) const {
+  return turn < turns_.count() ? turns_.BatchOf(turn) : std::nullopt;
+}
+
+ops::Watched Program::WatchedBy(int64_t turn) const {
+  return turn < turns_.count() ? turns_.WatchedBy(turn) : WatchedBy(ops::Piece());
+}
+
+ops::Watched Program::WatchedBy(ops::Piece piece) const {
+  const Part input = ops::PartNamed(operands_.signature().inputs, operands_.watched);
+  return {operands_.watched, piece.first * input.unit_bytes / SizeOf(input.tensor.dtype),
+          operands_.not_finite};
+}
+
+ops::TaskList Program::Setup(const Memory& memory, int64_t turn) const {
+  if (turn < turns_.count()) return {{turns_.TaskOf(turn, BindingsIn(memory), memory.note)}};
   const std::optional<ops::MatmulTask> matmul = OwnMatmul(memory);
   if (!matmul) return {};
   return {{ops::PrepackTask{matmul->weights, memory.workspace}}};

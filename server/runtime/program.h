@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/ops/resident.h"
+#include "kernels/ops/turns.h"
 #include "server/runtime/weights_layout.h"
 
 namespace quantd::server {
@@ -23,10 +24,12 @@ struct Memory {
   void* workspace = nullptr;
   // Program::ScratchBytes for this piece alone.
   void* scratch = nullptr;
+  // Program::NoteBytes, which come back to the host after a turn.
+  void* note = nullptr;
 };
 
-// An operation as a device runs it: Setup once, when the whole operands are in place, and then
-// Tasks for each piece, in any order. It knows nothing of how bytes arrive, or of other operations.
+// An operation as a device runs it: Setup for each turn, one after another, and then Tasks for each
+// piece, in any order. It knows nothing of how bytes arrive, or of other operations.
 class Program {
  public:
   // These throw FormatError. The layout must outlive the program.
@@ -53,19 +56,32 @@ class Program {
 
   // Whether there is anything to run.
   bool computes() const;
-  // With none, there is no Setup.
+  const Method& method() const { return ops::MethodOf(operation_); }
+  bool RunsOn(const ops::Sizer& sizer) const;
   int64_t WorkspaceBytes(const ops::Sizer& sizer) const;
   int64_t ScratchBytes(const ops::Sizer& sizer, ops::Piece piece) const;
 
-  ops::TaskList Setup(const Memory& memory) const;
+  int64_t Turns(const ops::Sizer& sizer) const;
+  // The batch of the accumulated operand that a turn needs in place. Without one, it needs all the
+  // whole operands.
+  std::optional<int64_t> BatchOf(int64_t turn) const;
+  ops::TaskList Setup(const Memory& memory, int64_t turn = 0) const;
   ops::TaskList Tasks(ops::Piece piece, const Memory& memory) const;
+
+  // Where bad values are counted from, in a turn and in a piece.
+  ops::Watched WatchedBy(int64_t turn) const;
+  ops::Watched WatchedBy(ops::Piece piece) const;
+  // What the last turn's note has to tell the caller.
+  int64_t NoteBytes() const { return turns_.count() > 0 ? ops::Turns::kNoteBytes : 0; }
+  std::vector<std::string> Warnings(const uint8_t* note) const { return turns_.Warnings(note); }
 
   // For an operand that is `checked`: its bytes from `offset` on. Throws FormatError.
   void Check(int64_t offset, std::span<const uint8_t> bytes) const {
-    format::CheckContent(subject(), offset, bytes);
+    ops::CheckContent(operation_, offset, bytes);
   }
 
  private:
+  ops::Bindings BindingsIn(const Memory& memory) const;
   std::vector<ops::Task> Bind(ops::Piece piece, const Memory& memory,
                               format::ScratchArena& intermediates) const;
   // The program's matmul, if the weights of that come with the operation.
@@ -73,6 +89,7 @@ class Program {
 
   Operation operation_;
   ops::Operands operands_;
+  ops::Turns turns_{operation_};
   const WeightsLayout* weights_ = nullptr;
   std::vector<uint8_t> constants_;
   bool puts_ = false;

@@ -18,7 +18,7 @@ std::string RolesOf(const ops::Operands& operands) {
   std::string text;
   for (const auto* list : {&operands.inputs, &operands.outputs}) {
     for (const auto& [part, role, checked] : *list) {
-      const std::array names = {"streamed", "whole", "resident"};
+      const std::array names = {"streamed", "whole", "resident", "accumulated"};
       text += part.name + (checked ? ":checked:" : ":") + names.at(static_cast<size_t>(role)) + " ";
     }
   }

@@ -79,6 +79,14 @@ struct CallOptions {
   // Called at least every 100 ms or so while the call waits, on its threads, the caller's among
   // them. It is for an event loop or an interpreter that must look for signals, and may use `stop`.
   std::function<void()> tick = nullptr;
+  // Told, before the call succeeds, why its result may be worse than it could be.
+  std::function<void(const std::string&)> warn = nullptr;
+};
+
+// A method, with the bytes of the tensor that it describes, if any.
+struct MethodView {
+  Method method = {};
+  ByteView data = {};
 };
 
 struct MatmulOptions {
@@ -96,6 +104,8 @@ struct WeightsOptions {
   // As in MatmulOptions.
   bool transpose = true;
   std::optional<TensorView> bias = {};
+  // For values that the server quantizes.
+  MethodView method = {};
 };
 
 struct ResidentMatmulOptions {
@@ -141,6 +151,8 @@ struct ServerInfo {
   std::vector<std::string> schemes;
   // By their names in quantd.v1.Limits.
   std::map<std::string, int64_t> limits;
+  // Those that it can run. An older server lists none, and has only "nearest".
+  std::vector<std::string> methods = {};
 };
 
 // Paths of PEM files, which are read again as they change.
@@ -219,6 +231,9 @@ class Client {
 
   absl::StatusOr<QuantizedTensor> Quantize(const TensorView& tensor, const Scheme& scheme,
                                            const CallOptions& call = {}) const;
+  absl::StatusOr<QuantizedTensor> QuantizeWith(const TensorView& tensor, const Scheme& scheme,
+                                               const MethodView& method,
+                                               const CallOptions& call = {}) const;
   absl::StatusOr<Tensor> Dequantize(const QuantizedView& tensor,
                                     const CallOptions& call = {}) const;
   absl::StatusOr<Tensor> Matmul(const QuantizedView& weights, const TensorView& x,

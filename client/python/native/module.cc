@@ -6,6 +6,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
@@ -146,14 +147,16 @@ class Connection {
     return BytesOf(*reply);
   }
 
-  // Returns a put's handle, and the bytes that each output got.
-  std::pair<std::string, std::map<std::string, int64_t>> Run(
+  // Returns a put's handle, the bytes that each output got, and any warnings.
+  std::tuple<std::string, std::map<std::string, int64_t>, std::vector<std::string>> Run(
       Call& call, const Request& request, const std::map<std::string, Input>& inputs,
       const std::map<std::string, Output>& outputs) const {
     MemorySource source(ViewsOf(inputs));
     MemorySink sink(ViewsOf(outputs));
     client::Outcome outcome;
-    call.Run([&](const CallOptions& options) -> absl::Status {
+    std::vector<std::string> warnings;
+    call.Run([&](CallOptions options) -> absl::Status {
+      options.warn = [&](const std::string& warning) { warnings.push_back(warning); };
       if (const auto* put = std::get_if<PutWeightsOp>(&request.op)) {
         QUANTD_ASSIGN_OR_RETURN(outcome, client::Put(*inner_, *put, source, sink, options));
         return absl::OkStatus();
@@ -163,7 +166,7 @@ class Connection {
           client::RunOperation(*inner_, std::get<Operation>(request.op), source, sink, options));
       return absl::OkStatus();
     });
-    return {outcome.handle, outcome.summary.part_bytes};
+    return {outcome.handle, outcome.summary.part_bytes, warnings};
   }
 
   // Takes the handle to try, and returns the one that a server gave last.

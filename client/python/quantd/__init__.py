@@ -3,7 +3,7 @@
 from quantd._aio import AsyncClient
 from quantd._client import Client, ServerInfo
 from quantd._credentials import Tls
-from quantd._errors import InvalidArgumentError, QuantdError
+from quantd._errors import InvalidArgumentError, QuantdError, QuantdWarning
 from quantd._values import Part, QuantizedTensor, Weights
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "InvalidArgumentError",
     "Part",
     "QuantdError",
+    "QuantdWarning",
     "QuantizedTensor",
     "ServerInfo",
     "Tls",

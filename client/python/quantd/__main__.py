@@ -1,4 +1,4 @@
-"""`python -m quantd verify ORIGINAL CONVERTED`."""
+"""`python -m quantd verify` and `python -m quantd calibrate`."""
 
 import argparse
 import dataclasses
@@ -6,13 +6,20 @@ import json
 import sys
 from pathlib import Path
 
+from quantd import QuantdError
+from quantd._calibrate import options
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m quantd")
+    commands = parser.add_subparsers(required=True, dest="command")
+    about = "Quantize a model for the least error on a text"
+    calibrate = commands.add_parser("calibrate", help=about, description=about)
+    calibrate.set_defaults(run=_calibrate)
+    options.define(calibrate)
     about = "Load a model and its conversion in the real loader, and compare them"
-    verify = parser.add_subparsers(required=True).add_parser(
-        "verify", help=about, description=about
-    )
+    verify = commands.add_parser("verify", help=about, description=about)
+    verify.set_defaults(run=_verify)
     verify.add_argument("original", metavar="ORIGINAL", help="a directory, or a cached model's id")
     verify.add_argument("converted", metavar="CONVERTED", help="the same")
     verify.add_argument(
@@ -23,6 +30,13 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--max-kl", type=float, default=1.0, help="in nats (default: %(default)s)")
     verify.add_argument("--json", action="store_true", help="print the report as JSON")
     return parser
+
+
+def _calibrate(arguments: argparse.Namespace) -> list[str]:
+    from quantd._calibrate import command
+
+    command.run(arguments)
+    return []
 
 
 def _folder(name: str) -> Path:
@@ -67,12 +81,14 @@ def _verify(arguments: argparse.Namespace) -> list[str]:
 def main() -> None:
     arguments = _parser().parse_args()
     try:
-        faults = _verify(arguments)
+        faults = arguments.run(arguments)
     except ImportError as error:
-        faults = [f"{error}; install quantd[verify]"]
-    except (ValueError, OSError) as error:
+        faults = [f"{error}; install quantd[{arguments.command}]"]
+    except (ValueError, OSError, QuantdError) as error:
         faults = [str(error)]
-    sys.exit(f"quantd verify: {'; '.join(faults)}" if faults else 0)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.exit(f"quantd {arguments.command}: {'; '.join(faults)}" if faults else 0)
 
 
 if __name__ == "__main__":

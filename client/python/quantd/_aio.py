@@ -24,7 +24,8 @@ def _streams_of(arguments: list[Any]) -> list[Any]:
     gpus = set()
     for argument in arguments:
         parts = argument.parts if isinstance(argument, QuantizedTensor) else argument
-        gpus.add(gpu_of(*parts.values()) if isinstance(parts, dict) else gpu_of(parts))
+        parts = list(parts.values()) if isinstance(parts, dict) else parts
+        gpus.add(gpu_of(*parts) if isinstance(parts, list | tuple) else gpu_of(parts))
     return [sys.modules["torch"].cuda.current_stream(gpu) for gpu in gpus - {None}]
 
 
@@ -63,6 +64,7 @@ class AsyncClient:
 
     info = _awaitable(Client.info)
     quantize = _awaitable(Client.quantize)
+    quantize_layers = _awaitable(Client.quantize_layers)
     dequantize = _awaitable(Client.dequantize)
     matmul = _awaitable(Client.matmul)
     put_weights = _awaitable(Client.put_weights)

@@ -67,6 +67,8 @@ class Call:
         self.gpu = gpu
         # Each has a method `cancel`.
         self.attempts: set[Any] = set()
+        # From the server, for the caller.
+        self.warnings: list[str] = []
         self.aborted = False
         self.in_scope = scope is not None
         if scope is not None:

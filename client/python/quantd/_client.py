@@ -3,8 +3,9 @@
 import importlib
 import importlib.util
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -24,7 +25,9 @@ from quantd._call import Call
 from quantd._channels import Channels
 from quantd._connection import Connection
 from quantd._credentials import Credentials, PathLike, Tls
-from quantd._errors import InvalidArgumentError
+from quantd._errors import InvalidArgumentError, QuantdWarning
+from quantd._layers import in_one_call
+from quantd._methods import NEAREST, method_of
 from quantd._outputs import Outputs
 from quantd._plain import Plain
 from quantd._schema import DTYPE_NAMES, Message, dtype_number, quantized_info
@@ -41,10 +44,16 @@ class ServerInfo:
     devices: list[dict[str, Any]]
     schemes: list[str]
     limits: dict[str, int]
+    methods: list[str] = field(default_factory=list)
 
 
 def _as_dict(message: Message) -> dict[str, Any]:
-    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+    return {name: getattr(message, name) for name in message.DESCRIPTOR.fields_by_name}
+
+
+def _warn(call: Call) -> None:
+    for text in call.warnings:
+        warnings.warn(text, QuantdWarning, stacklevel=3)
 
 
 class _Layout(NamedTuple):
@@ -112,18 +121,32 @@ class Client:
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         reply = self._way.unary(Call(timeout, None), "GetInfo")
         devices = [_as_dict(device) for device in reply.devices]
-        return ServerInfo(reply.version, devices, list(reply.schemes), _as_dict(reply.limits))
+        limits, methods = _as_dict(reply.limits), list(reply.methods) or ["nearest"]
+        return ServerInfo(reply.version, devices, list(reply.schemes), limits, methods)
 
     def quantize(
         self,
         tensor: Array,
         scheme: str,
         *,
+        method: str = "nearest",
+        importance: Array | None = None,
+        activations: Array | None = None,
+        hessian: Array | None = None,
+        tokens: int | None = None,
+        signed_scales: bool | None = None,
         out: QuantizedTensor | Mapping[str, Array] | None = None,
         timeout: float | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> QuantizedTensor:
-        """`out` is an earlier result to fill again, or an array for each of `parts_of`."""
+        """`method` says how codes are chosen. K is the tensor's last dimension.
+
+        "nearest" is the format's own rule. "search" takes an optional `importance` [K]. "gptq"
+        takes the layer's `activations` [..., K], or their `hessian` [K, K] and count of `tokens`.
+        With `signed_scales`, symmetric int4 may have negative scales.
+
+        `out` is an earlier result to fill again, or an array for each of `parts_of`.
+        """
         way, device = self._way, device_of(tensor)
         given = out.parts if isinstance(out, QuantizedTensor) else out
         if not (given is None or isinstance(given, Mapping)):
@@ -136,15 +159,38 @@ class Client:
                 f"out is {out.scheme} of {out.dtype} {list(out.shape)}, "
                 f"but should be {scheme} of {values.dtype} {list(values.shape)}"
             )
-        outputs = Outputs(given, [values], device, call.gpu)
+        chosen = method_of(
+            method,
+            call.gpu,
+            importance=importance,
+            activations=activations,
+            hessian=hessian,
+            tokens=tokens,
+            signed_scales=signed_scales,
+        )
+        outputs = Outputs(given, [values, *chosen.inputs.values()], device, call.gpu)
         parts = {name: outputs.add(name, *part, True) for name, part in layout.parts.items()}
-        ragged = way.codec(call, "Quantize", layout.info, layout.described, values, parts)
+        ragged = way.codec(call, "Quantize", layout.info, layout.described, values, parts, chosen)
+        _warn(call)
         arrays = {name: outputs.finish(name) for name in parts}
         arrays |= {name: part.to_array(device) for name, part in ragged.items()}
         if not isinstance(out, QuantizedTensor):
             return QuantizedTensor(scheme, values.dtype, values.shape, arrays)
         out.parts.update(arrays)
         return out
+
+    def quantize_layers(
+        self, layers: Sequence[Array], scheme: str, **options: Any
+    ) -> list[QuantizedTensor]:
+        """The method "gptq" for matrices with one input, which share the work on its Hessian.
+
+        It takes `quantize`'s options, apart from `out`.
+        """
+        if options.pop("method", "gptq") != "gptq" or "out" in options:
+            raise InvalidArgumentError("quantize_layers is for the method gptq, and takes no out")
+        return in_one_call(
+            layers, lambda joint: self.quantize(joint, scheme, method="gptq", **options)
+        )
 
     def dequantize(
         self,
@@ -160,7 +206,7 @@ class Client:
         given = None if out is None else {"values": out}
         outputs = Outputs(given, parts.values(), device_of(codes), call.gpu)
         values = outputs.add("values", tensor.dtype, tuple(tensor.shape))
-        way.codec(call, "Dequantize", layout.info, layout.described, values, parts)
+        way.codec(call, "Dequantize", layout.info, layout.described, values, parts, NEAREST)
         return outputs.finish("values")
 
     def matmul(
@@ -222,11 +268,18 @@ class Client:
         *,
         bias: Array | None = None,
         transpose: bool = True,
+        method: str = "nearest",
+        importance: Array | None = None,
+        activations: Array | None = None,
+        hessian: Array | None = None,
+        tokens: int | None = None,
+        signed_scales: bool | None = None,
         timeout: float | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> Weights:
         """Weights that are already quantized, or values with a `scheme` for the server to apply.
 
+        For values, `method` and its options are those of `quantize`.
         The result shares a QuantizedTensor's memory, which must not change afterwards.
         """
         way = self._way
@@ -244,7 +297,19 @@ class Client:
             tensor = QuantizedTensor(scheme, sent["values"].dtype, sent["values"].shape, {})
         header = put_header(tensor, transpose, kept.get("bias"))
         header.quantize = header.return_parts = scheme is not None
-        handle, parts = way.put(call, header, kept | sent)
+        chosen = method_of(
+            method,
+            call.gpu,
+            importance=importance,
+            activations=activations,
+            hessian=hessian,
+            tokens=tokens,
+            signed_scales=signed_scales,
+        )
+        if chosen.message is not None:
+            header.method.CopyFrom(chosen.message)
+        handle, parts = way.put(call, header, kept | sent | chosen.inputs)
+        _warn(call)
         for name, part in parts.items():
             tensor.parts[name] = part.to_array(None if device_of(weights) is None else "cpu")
         return Weights(handle, tensor, transpose, kept | (parts or sent))

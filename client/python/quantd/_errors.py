@@ -25,6 +25,10 @@ class InvalidArgumentError(QuantdError, ValueError):
         super().__init__(message, "INVALID_ARGUMENT")
 
 
+class QuantdWarning(UserWarning):
+    """A result is sound, but may be worse than it could be."""
+
+
 def timed_out() -> QuantdError:
     return QuantdError("the call's timeout has passed", "DEADLINE_EXCEEDED")
 

@@ -14,6 +14,7 @@ from quantd._arrays import Array, Buffer, Bytes, gpu_of
 from quantd._call import Call
 from quantd._credentials import PathLike, Tls
 from quantd._errors import InvalidArgumentError, QuantdError
+from quantd._methods import Method
 from quantd._schema import DTYPE_NAMES, DTYPE_NUMBERS, Message, message_class
 from quantd._values import Weights
 from quantd._way import Matmul, Room, put_header
@@ -70,9 +71,11 @@ def _prepared(rpc: str, message: bytes) -> _Prepared:
 
 
 @functools.lru_cache(1024)
-def _prepared_codec(rpc: str, info: bytes) -> _Prepared:
+def _prepared_codec(rpc: str, info: bytes, method: bytes) -> _Prepared:
     request = message_class(f"{rpc}Request")()
     request.header.info.ParseFromString(info)
+    if method:
+        request.header.method.ParseFromString(method)
     return _prepared(rpc, request.SerializeToString())
 
 
@@ -131,7 +134,7 @@ class Native:
         """Returns a put's handle, and the outputs for which no buffer was given."""
         request, parts = prepared
         new = {name: np.empty(parts[name].bytes, np.uint8) for name in parts if name not in outputs}
-        handle, sizes = self._connection.run(
+        handle, sizes, call.warnings = self._connection.run(
             _begin(call), request, _all_handed(inputs), _all_handed(outputs) | new
         )
         return handle, {name: Buffer.of_part(parts[name], new[name][: sizes[name]]) for name in new}
@@ -144,9 +147,11 @@ class Native:
         layout: Message,
         values: Buffer,
         parts: dict[str, Buffer],
+        method: Method,
     ) -> dict[str, Buffer]:
-        request = _prepared_codec(rpc, info.SerializeToString())
-        sides = ({"values": values}, parts)
+        chosen = b"" if method.message is None else method.message.SerializeToString()
+        request = _prepared_codec(rpc, info.SerializeToString(), chosen)
+        sides = ({"values": values} | method.inputs, parts)
         return self._run(call, request, *(sides if rpc == "Quantize" else sides[::-1]))[1]
 
     def put(

@@ -8,6 +8,7 @@ from quantd._arrays import Array, Buffer, Bytes
 from quantd._call import Attempt, Call
 from quantd._connection import Connection
 from quantd._errors import QuantdError
+from quantd._methods import Method
 from quantd._schema import DTYPE_NAMES, Message, message_class
 from quantd._streams import MatmulStream, Operation, Outcome
 from quantd._stripes import Codec
@@ -82,8 +83,10 @@ class Plain:
         layout: Message,
         values: Buffer,
         parts: dict[str, Buffer],
+        method: Method,
     ) -> dict[str, Buffer]:
-        outputs = Codec(rpc, info, layout, values.data, _data(parts)).run(self._connection, call)
+        codec = Codec(rpc, info, layout, values.data, _data(parts), method)
+        outputs = codec.run(self._connection, call)
         return {name: one for name, one in outputs.items() if name not in (*parts, "values")}
 
     def put(
@@ -91,6 +94,7 @@ class Plain:
     ) -> tuple[str, dict[str, Buffer]]:
         operation = Operation(message_class("PutWeightsRequest")(header=header), _data(inputs), {})
         outcome = self._connection.run(call, "PutWeights", operation)
+        call.warnings += outcome.warnings
         return outcome.handle, outcome.outputs
 
     def multiply(self, call: Call, weights: Weights, matmul: Matmul, room: Room) -> None:

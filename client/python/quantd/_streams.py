@@ -39,6 +39,14 @@ class Outcome:
     outputs: dict[str, Buffer]
     handle: str = ""
     weights_missing: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+def _check_method(request: Message, reply: Message) -> None:
+    """A server that knows of no methods would round to nearest, and say nothing."""
+    method = getattr(request.header, "method", None)
+    if (name := method and method.WhichOneof("kind")) and reply.header.method != name:
+        raise QuantdError(f"the server is too old for the method {name}", "UNIMPLEMENTED")
 
 
 def _receive(replies: Iterator[bytes], operation: Operation) -> Outcome:
@@ -49,6 +57,7 @@ def _receive(replies: Iterator[bytes], operation: Operation) -> Outcome:
         fields, chunks = _frames.decode(message)
         if fields:
             reply.MergeFromString(fields)
+            _check_method(operation.request, reply)
             for part in reply.header.parts:
                 if part.name not in rooms:
                     rooms[part.name] = operation.room(part)
@@ -67,7 +76,8 @@ def _receive(replies: Iterator[bytes], operation: Operation) -> Outcome:
         if done[part.name] != rooms[part.name].size and not part.ragged:
             raise QuantdError(f"the server sent too little of '{part.name}'", "DATA_LOSS")
         outputs[part.name] = Buffer.of_part(part, rooms[part.name][: done[part.name]])
-    return Outcome(outputs, reply.summary.handle, reply.weights_missing)
+    summary = reply.summary
+    return Outcome(outputs, summary.handle, reply.weights_missing, tuple(summary.warnings))
 
 
 def _open(

@@ -10,6 +10,7 @@ import numpy as np
 from quantd._arrays import Buffer, Bytes
 from quantd._call import Call
 from quantd._connection import Connection
+from quantd._methods import Method
 from quantd._schema import Message, message_class
 from quantd._streams import Operation
 
@@ -26,12 +27,15 @@ class Codec:
     layout: Message
     values: Bytes
     parts: dict[str, Bytes]
+    method: Method
 
     def run(self, connection: Connection, call: Call) -> dict[str, Buffer]:
         """Fills the outputs. Returns the ragged ones, which only an uncut operation has."""
         operations = list(self._cut(connection.count))
         if len(operations) == 1:
-            return connection.run(call, self.rpc, operations[0]).outputs
+            outcome = connection.run(call, self.rpc, operations[0])
+            call.warnings += outcome.warnings
+            return outcome.outputs
         pool = ThreadPoolExecutor(connection.count)
         try:
             # In order, so that the failure is the one that a single call would have met.
@@ -50,7 +54,8 @@ class Codec:
     def _cut(self, workers: int) -> Iterator[Operation]:
         layout, shape = self.layout, tuple(self.info.tensor.shape)
         whole = layout.whole_quantize if self.rpc == "Quantize" else layout.whole_dequantize
-        if whole or workers < 2 or self.values.size < 2 * _LEAST:
+        # A stripe of a flat format has other columns than those that a method's input is for.
+        if whole or self.method.inputs or workers < 2 or self.values.size < 2 * _LEAST:
             yield self._operation(self.values, self.parts)
             return
         width = 1 if layout.flat else shape[-1]
@@ -82,7 +87,10 @@ class Codec:
     def _operation(self, values: Bytes, parts: dict[str, Bytes]) -> Operation:
         request = message_class(f"{self.rpc}Request")(header={"info": self.info})
         if self.rpc == "Quantize":
-            return Operation(request, {}, {"values": values}, parts)
+            if self.method.message is not None:
+                request.header.method.CopyFrom(self.method.message)
+            inputs = {name: buffer.data for name, buffer in self.method.inputs.items()}
+            return Operation(request, inputs, {"values": values}, parts)
         shared = {part.name for part in self.layout.parts if part.unit_bytes == 0}
         first = {name: data for name, data in parts.items() if name in shared}
         abreast = {name: data for name, data in parts.items() if name not in shared}

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from quantd._arrays import Array, Buffer, Bytes, Shape
 from quantd._call import Call
+from quantd._methods import Method
 from quantd._schema import Message, dtype_number, message_class, quantized_info, tensor_info
 from quantd._values import QuantizedTensor, Weights
 
@@ -61,6 +62,7 @@ class Way(Protocol):
         layout: Message,
         values: Buffer,
         parts: dict[str, Buffer],
+        method: Method,
     ) -> dict[str, Buffer]:
         """Quantize or Dequantize. Returns the ragged outputs, for which no buffer is given."""
 

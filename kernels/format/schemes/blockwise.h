@@ -182,8 +182,14 @@ struct Format<Blockwise<kKind>> : Blockwise<kKind> {
     } else {
       passes.Spans(BlockwiseEncoder<kBits, false>{{}, absmax, tables}, values, grid);
     }
-    if (!nested) return;
+    if (nested) Nest(absmax, out, passes);
+  }
 
+  // Stores the blocks' scales as codes, and spoils `absmax`.
+  template <class Passes>
+  void Nest(float* absmax, const Storage& out, Passes& passes) const {
+    const auto* tables = static_cast<const Codebook*>(out.tables);
+    const int64_t blocks = CeilDiv(out.elements(), block);
     const double* sum = offset ? nullptr : Sum(absmax, blocks, passes);
     passes.ForEach(Max<int64_t>(blocks, 1),
                    CenterScales{absmax, blocks, sum, offset.value_or(0), out.part<float>(3)});

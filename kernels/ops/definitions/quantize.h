@@ -1,6 +1,7 @@
 // Quantize: from values to the parts of a scheme.
 #pragma once
 
+#include "kernels/method/inputs.h"
 #include "kernels/ops/subject.h"
 
 namespace quantd::ops {
@@ -25,6 +26,19 @@ inline void AddError(const TensorInfo& tensor, Operands& operands) {
   operands.outputs.push_back(ByUnit({"error", {DType::kF32, {operands.units, 3}}, 12}));
 }
 
+inline void AddMethod(const QuantizeOp& op, Operands& operands) {
+  method::Check(op.method, op.info);
+  std::optional<Part> input = method::InputOf(op.method);
+  if (!input) return;
+  const auto* gptq = std::get_if<GptqMethod>(&op.method);
+  operands.whole |= gptq != nullptr;
+  Operand& operand = operands.inputs.emplace_back(Operand{*input, Role::kWhole, gptq == nullptr});
+  if (gptq == nullptr || gptq->hessian) return;
+  operand.role = Role::kAccumulated;
+  operand.part.unit_bytes =
+      method::kBatchTokens * Cols(input->tensor.shape) * SizeOf(input->tensor.dtype);
+}
+
 inline Operands OperandsOf(const QuantizeOp& op) {
   Operands operands = OverUnits(op.info);
   format::CheckWritable(op.info);
@@ -33,13 +47,34 @@ inline Operands OperandsOf(const QuantizeOp& op) {
   operands.whole = operands.layout.whole_quantize;
   operands.watched = "values";
   if (op.measure) AddError(op.info.tensor, operands);
+  AddMethod(op, operands);
   return operands;
+}
+
+inline GptqTask GptqTaskOf(const QuantizeOp& op, const format::Matrix& out, const Bindings& at) {
+  const method::GptqProblem problem(std::get<GptqMethod>(op.method), op.info);
+  return {out, at["values"], problem, {}, at[problem.accumulates ? "activations" : "hessian"],
+          at.workspace};
+}
+
+// The task that writes the piece's parts.
+inline Task Choose(const QuantizeOp& op, const Operands& operands, Piece piece,
+                   const format::Matrix& out, const Bindings& at) {
+  if (std::holds_alternative<GptqMethod>(op.method)) return GptqTaskOf(op, out, at);
+  const auto* search = std::get_if<SearchMethod>(&op.method);
+  if (search == nullptr) return QuantizeTask{out, at["values"]};
+  method::Importance importance;
+  if (const int64_t cols = Cols(op.info.tensor.shape); search->importance && cols > 0) {
+    importance = {at["importance"], search->importance->dtype, cols,
+                  piece.first * ValuesInUnit(op.info.tensor, operands) % cols};
+  }
+  return SearchTask{out, at["values"], importance, search->signed_scales.value_or(false)};
 }
 
 inline std::vector<Task> TasksOf(const QuantizeOp& op, const Operands& operands, Piece piece,
                                  const Bindings& at, format::ScratchArena& intermediates) {
   const format::Matrix matrix = UnitsAsMatrix(op.info, operands, piece, at);
-  const QuantizeTask quantize{matrix, at["values"], op.method};
+  const Task quantize = Choose(op, operands, piece, matrix, at);
   if (!op.measure) return {quantize};
   const int64_t count = matrix.storage.elements();
   void* restored = intermediates.Scratch<uint8_t>(count * SizeOf(matrix.dtype));

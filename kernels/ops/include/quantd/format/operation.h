@@ -15,11 +15,12 @@
 
 namespace quantd {
 
-// Takes the part "values" and gives the scheme's parts.
+// Takes the part "values", and any that its method names, and gives the scheme's parts.
 struct QuantizeOp {
   static constexpr const char* kRpc = "Quantize";
 
   QuantizedInfo info;
+  // With any but the first, an older server answers UNIMPLEMENTED.
   Method method = {};
   // Also gives "error", f32 [stretches, 3]. For each stretch of values, it has the root mean square
   // of dequantized less original, that of the original, and the largest difference. A short last
@@ -29,6 +30,7 @@ struct QuantizeOp {
   void Fields(auto&& field) {
     field("info", info);
     field("measure", measure);
+    field("method", method);
   }
 };
 

@@ -1,0 +1,70 @@
+"""Finds, among a block's weights, the matrices that the converter will quantize.
+
+They are known by their values. A loader may rename them, join them or transpose them.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Matrix(NamedTuple):
+    name: str
+    key: str
+    scheme: str
+    dtype: torch.dtype
+    # Of the block's weights, as the converter has it.
+    view: torch.Tensor
+
+
+def _views(parameter: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+    """Lists of views, each of which covers one matrix of the parameter, the likeliest first."""
+    for matrix in {2: [parameter], 3: parameter}.get(parameter.ndim, []):
+        for side in (matrix, matrix.T):
+            yield [side]
+            yield list(side.chunk(2))
+            yield [side[0::2], side[1::2]]
+
+
+class Plan:
+    """`tensors` are those of the converter's plan.json."""
+
+    def __init__(self, tensors: list[dict[str, Any]]) -> None:
+        self.tensors = tensors
+        self._dtypes: dict[tuple[int, ...], set[str]] = {}
+        self._by_hash: dict[tuple[str, tuple[int, ...]], tuple[dict[str, Any], str]] = {}
+        for tensor in tensors:
+            shape = tuple(tensor["shape"])
+            self._dtypes.setdefault(shape, set()).add(tensor["dtype"])
+            for matrix in tensor["matrices"]:
+                self._by_hash[matrix["sha256"], shape] = tensor, matrix["key"]
+
+    def matrices_of(self, block: torch.nn.Module) -> list[Matrix]:
+        found: list[Matrix] = []
+        for parameter in block.parameters():
+            covered = 0
+            for views in _views(parameter.data):
+                if covered < parameter.numel():
+                    matrices = [matrix for view in views for matrix in self._match(view)]
+                    covered += sum(matrix.view.numel() for matrix in matrices)
+                    found += matrices
+        return found
+
+    def _match(self, view: torch.Tensor) -> Iterator[Matrix]:
+        shape = tuple(view.shape)
+        for name in sorted(self._dtypes.get(shape, ())):
+            dtype = getattr(torch, name)
+            values = view.to(dtype).cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+            if known := self._by_hash.get((hashlib.sha256(values).hexdigest(), shape)):
+                tensor, key = known
+                yield Matrix(tensor["name"], key, tensor["scheme"], dtype, view)
+
+    def without(self, keys: set[str]) -> list[str]:
+        """The names of the tensors that have a matrix whose key is not among these."""
+        return [
+            tensor["name"]
+            for tensor in self.tensors
+            if not keys.issuperset(matrix["key"] for matrix in tensor["matrices"])
+        ]

@@ -1,0 +1,116 @@
+"""A model's forward passes, each of which stops before every block and asks for its output.
+
+The model's own code so does all that lies between the blocks, whatever its family.
+"""
+
+import contextlib
+import functools
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+_THREAD = threading.local()
+_DISORDER = "the model does not run each of its blocks once, in order"
+
+
+class _Stop(NamedTuple):
+    block: torch.nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def _copied(value: Any, device: torch.device | str) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(_copied(one, device) for one in value)
+    return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
+
+
+class _Abandoned(BaseException):
+    pass
+
+
+class Pass:
+    """It has a thread, which runs only while its owner waits."""
+
+    def __init__(self, model: torch.nn.Module, tokens: list[int]) -> None:
+        self.tokens = torch.tensor([tokens])
+        self._stops: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._outputs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._forward, args=[model], daemon=True)
+        self._thread.start()
+        self._stop = self._next()
+        self._output: Any = None
+
+    def run(self, block: torch.nn.Module, device: torch.device) -> None:
+        """Runs its next block, or the same one again. The last output counts."""
+        if self._output is not None and self._stop.block is not block:
+            self._stop = self._go_on()
+        if not isinstance(self._stop, _Stop) or self._stop.block is not block:
+            raise ValueError(_DISORDER)
+        kwargs = {name: _copied(value, device) for name, value in self._stop.kwargs.items()}
+        self._output = _copied(block.forward(*_copied(self._stop.args, device), **kwargs), "cpu")
+
+    def logits(self) -> torch.Tensor:
+        """After the last block."""
+        if isinstance(logits := self._go_on(), _Stop):
+            raise ValueError(_DISORDER)
+        return logits.float()
+
+    def _go_on(self) -> Any:
+        self._outputs.put(self._output)
+        return self._next()
+
+    def close(self) -> None:
+        self._outputs.put(_Abandoned)
+        self._thread.join()
+
+    def _next(self) -> Any:
+        if isinstance(stop := self._stops.get(), Exception):
+            raise stop
+        return stop
+
+    def _forward(self, model: torch.nn.Module) -> None:
+        _THREAD.ask = self._ask
+        try:
+            with torch.no_grad(), contextlib.suppress(_Abandoned):
+                self._stops.put(model(input_ids=self.tokens, use_cache=False).logits[0])
+        except Exception as error:
+            self._stops.put(error)
+
+    def _ask(self, stop: _Stop) -> Any:
+        self._stops.put(stop)
+        if (output := self._outputs.get()) is _Abandoned:
+            raise _Abandoned
+        return output
+
+
+def _stopping(block: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    ask = getattr(_THREAD, "ask", None)
+    return forward(*args, **kwargs) if ask is None else ask(_Stop(block, args, kwargs))
+
+
+def stop_at_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The blocks are the members of the model's largest list of modules."""
+    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+    if not lists:
+        raise ValueError(f"{type(model).__name__} has no list of blocks")
+    blocks = list(max(lists, key=lambda one: sum(map(torch.numel, one.parameters()))))
+    for block in blocks:
+        block.forward = functools.partial(_stopping, block, block.forward)
+    return blocks
+
+
+@contextlib.contextmanager
+def on_device(block: torch.nn.Module, device: torch.device) -> Iterator[None]:
+    """Gives the block weights of its own there, and frees them afterwards."""
+    for parameter in block.parameters():
+        # Most CPUs multiply 16-bit floats slowly.
+        wide = device.type == "cpu" and parameter.is_floating_point()
+        parameter.data = parameter.data.to(device, torch.float32 if wide else None, copy=True)
+    block.to(device)
+    yield
+    for parameter in block.parameters():
+        parameter.data = parameter.new_zeros(()).expand(parameter.shape)

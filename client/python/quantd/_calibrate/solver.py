@@ -1,0 +1,76 @@
+"""Has the server quantize a block's matrices, and puts the result in their place."""
+
+import collections
+import re
+import warnings
+
+import torch
+
+from quantd import Client, QuantdError, QuantdWarning, QuantizedTensor
+from quantd._arrays import short_name
+from quantd._calibrate.inputs import Inputs, Moments
+from quantd._calibrate.matrices import Matrix
+
+Parts = dict[str, torch.Tensor]
+
+
+class Solver:
+    def __init__(self, client: Client, signed_scales: bool) -> None:
+        self._client = client
+        self._signed_scales = signed_scales or None
+        # The keys of the matrices that are quantized.
+        self.done: set[str] = set()
+        # By their text without its numbers: the matrices that each was given for.
+        self._warnings: dict[str, list[tuple[str, str]]] = collections.defaultdict(list)
+
+    def quantize(self, matrices: list[Matrix], inputs: Inputs) -> Parts:
+        """The parts are named as the converter wants them."""
+        groups = collections.defaultdict(list)
+        for matrix in {matrix.key: matrix for matrix in matrices}.values():
+            groups[inputs.of(matrix.view), matrix.scheme, matrix.dtype].append(matrix)
+        parts = {}
+        for (moments, _, _), group in groups.items():
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", QuantdWarning)
+                try:
+                    tensors = self._solve(group, moments)
+                except QuantdError as error:
+                    raise QuantdError(f"{group[0].name}: {error}", error.code) from None
+            texts = [str(one.message) for one in caught if one.category is QuantdWarning]
+            for matrix, tensor in zip(group, tensors, strict=True):
+                parts |= {f"{matrix.key}/{name}": part.cpu().clone() for name, part in tensor.parts.items()}
+                for text in texts if moments else ["no token reached it, so it was only searched"]:
+                    self._warnings[re.sub(r"\d+", "", text)].append((matrix.name, text))
+        return parts
+
+    def _solve(self, group: list[Matrix], moments: Moments | None) -> list[QuantizedTensor]:
+        scheme, signed = group[0].scheme, self._signed_scales
+        weights = [matrix.view for matrix in group]
+        weights = [w.to(group[0].dtype) for w in (moments.fitted(weights) if moments else weights)]
+        if moments and scheme.partition(":")[0] in ("int4", "affine"):
+            return self._client.quantize_layers(
+                weights, scheme, hessian=moments.hessian, tokens=moments.tokens, signed_scales=signed
+            )
+        importance = moments.hessian.diagonal() if moments else None
+        return [
+            self._client.quantize(w, scheme, method="search", importance=importance, signed_scales=signed)
+            for w in weights
+        ]
+
+    def apply(self, matrices: list[Matrix], parts: Parts) -> None:
+        by_key: dict[str, Parts] = collections.defaultdict(dict)
+        for name, part in parts.items():
+            key, _, leaf = name.rpartition("/")
+            by_key[key][leaf] = part
+        for matrix in matrices:
+            dtype, shape = short_name(matrix.dtype, matrix.name), tuple(matrix.view.shape)
+            tensor = QuantizedTensor(matrix.scheme, dtype, shape, by_key[matrix.key])
+            matrix.view.copy_(self._client.dequantize(tensor))
+        self.done.update(by_key)
+
+    def warnings(self) -> list[str]:
+        """One for each kind."""
+        return [
+            f"{name!r}: {text}" + (f"; likewise {len(rest)} more" if rest else "")
+            for (name, text), *rest in self._warnings.values()
+        ]

@@ -1,0 +1,126 @@
+// The methods `search` and `gptq`.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "methods.cc"
+#include <hwy/foreach_target.h>  // Must come before the headers that it re-includes.
+
+#include "kernels/cpu/encode_inl.h"
+#include "kernels/cpu/sweep_inl.h"
+#include "kernels/method/search.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace quantd::cpu::HWY_NAMESPACE {
+namespace {
+
+class MethodPasses : public EncodePasses {
+ public:
+  using EncodePasses::EncodePasses;
+  using EncodePasses::ForEach;
+
+  template <class F>
+  void ForEach(int64_t count, int64_t values, const F& body) const {
+    const int64_t grain = format::CeilDiv(kGrainValues / 8, values);
+    threads().ParallelFor(count, grain, [&](int64_t begin, int64_t end) HWY_ATTR {
+      const F local = body;
+      for (int64_t i = begin; i < end; ++i) local(i);
+    });
+  }
+
+  void Widen(DType dtype, const void* in, int64_t first, int64_t end, float* out,
+             float limit) const {
+    threads().ParallelFor(end - first, kGrainValues, [&](int64_t from, int64_t to) HWY_ATTR {
+      format::VisitFloat(dtype, [&]<class T>(T /*tag*/) HWY_ATTR {
+        WidenArray(static_cast<const T*>(in) + first + from, to - from, out + first + from);
+      });
+      RangeFinder finder;
+      finder.Add(out + first + from, to - from);
+      if (finder.range().finite() && finder.range().amax() <= limit) return;
+      for (int64_t i = first + from; i < first + to; ++i) {
+        if (std::abs(out[i]) <= limit) continue;
+        fault()->Report(format::Fault::Kind::kNotFinite, i);
+        out[i] = 0;
+      }
+    });
+  }
+};
+
+void Search(const ops::SearchTask& task, const Context& context) {
+  MethodPasses passes(context);
+  method::Search(task.values, task.importance, task.signed_scales, task.out, passes);
+}
+
+void Gptq(const ops::GptqTask& task, const Context& context) {
+  using Phase = method::GptqTurn::Phase;
+  const method::GptqProblem& problem = task.problem;
+  const method::GptqTurn& turn = task.turn;
+  format::ScratchArena arena(task.workspace);
+  const method::GptqWorkspace space(problem, arena);
+  const Hessian hessian(task, space, context);
+  const method::EvenGrid grid(task.out.scheme, task.out.dtype, problem.signed_scales);
+  const method::Grouping grouping{problem.rows, problem.groups(), problem.group,
+                                  problem.rows * problem.cols};
+  MethodPasses passes(context);
+  switch (turn.phase) {
+    case Phase::kAccumulate: {
+      const int64_t tokens =
+          std::min(method::kBatchTokens, problem.tokens - turn.round * method::kBatchTokens);
+      // Up to this, no sum of squares overflows.
+      constexpr float kLimit = 0x1p40F;
+      if (turn.begin == 0) {
+        passes.Widen(problem.data_dtype, task.data, 0, tokens * problem.cols, space.batch, kLimit);
+      }
+      hessian.Accumulate(tokens);
+      break;
+    }
+    case Phase::kCheckHessian:
+      hessian.Check();
+      break;
+    case Phase::kWiden:
+      passes.Widen(task.out.dtype, task.values, turn.begin * problem.cols, turn.end * problem.cols,
+                   space.errors, method::kAnyFinite);
+      break;
+    case Phase::kOrder:
+      hessian.Order();
+      break;
+    case Phase::kPermute:
+      hessian.Permute();
+      break;
+    case Phase::kFactor:
+      hessian.Factor();
+      break;
+    case Phase::kSearch:
+      if (turn.begin == 0) hessian.Weigh();
+      passes.ForEach((turn.end - turn.begin) * grouping.groups, grouping.size,
+                     method::SearchGroups<method::EvenGrid>{
+                         grid, space.errors, {space.weights, problem.cols}, grouping, space.levels,
+                         context.fault, turn.begin * grouping.groups});
+      break;
+    case Phase::kSweep:
+      Sweep(task, space, context);
+      break;
+    case Phase::kStore:
+      StoreEven(grid, method::SolvedCodes{space.codes, grouping}, space.levels, task.out, passes);
+      break;
+  }
+  if (task.findings != nullptr) *task.findings = *space.findings;
+}
+
+}  // namespace
+}  // namespace quantd::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace quantd::cpu {
+
+HWY_EXPORT(Search);
+HWY_EXPORT(Gptq);
+
+void Run(const ops::SearchTask& task, const Context& context) {
+  HWY_DYNAMIC_DISPATCH(Search)(task, context);
+}
+
+void Run(const ops::GptqTask& task, const Context& context) {
+  HWY_DYNAMIC_DISPATCH(Gptq)(task, context);
+}
+
+}  // namespace quantd::cpu
+#endif

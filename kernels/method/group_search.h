@@ -1,0 +1,202 @@
+// Finds the Level with the least weighted squared error for one group of values.
+//
+// Each trial rounds the values, and fits a line to those codes by least squares. The best line of
+// each lane is made storable, and judged by what a decoder would give.
+#pragma once
+
+#include "kernels/method/grids.h"
+#include "kernels/method/groups.h"
+
+namespace quantd::method {
+
+using Lanes = std::array<float, kLanes>;
+
+struct Group {
+  const float* values;
+  // From 0 to 1, and not all 0.
+  const float* weights;
+  int64_t count;
+};
+
+QUANTD_HD int LeastLane(const Lanes& errors) {
+  int least = 0;
+  for (int lane = 1; lane < kLanes; ++lane) least = errors[lane] < errors[least] ? lane : least;
+  return least;
+}
+
+template <class Grid>
+class GroupSearch {
+ public:
+  QUANTD_HD GroupSearch(const Grid& grid, Group group)
+      : grid_(grid), group_(group), range_{group.values[0], group.values[0]} {
+    for (int64_t i = 1; i < group.count; ++i) {
+      range_ = {Min(range_.lo, group.values[i]), Max(range_.hi, group.values[i])};
+    }
+    frame_.centre = grid.has_bias() ? range_.lo / 2 + range_.hi / 2 : 0;
+    frame_.unit = Max(Max(range_.hi - frame_.centre, frame_.centre - range_.lo), 0x1p-120F);
+    norm_ = 1 / frame_.unit;
+    for (int64_t i = 0; i < group.count; ++i) {
+      weight_ += group.weights[i];
+      mean_ += group.weights[i] * Framed(group.values[i]);
+    }
+    mean_ = grid.has_bias() ? mean_ / weight_ : 0;
+  }
+
+  // If the grid does not hold the result, it holds none that was tried.
+  QUANTD_HD Level Run() {
+    for (int round = 0; round < grid_.rounds(); ++round) RunRound(round);
+    // The format's own choice takes the worst lane's place.
+    const int worst = LeastLane(gains_);
+    Lanes scales;
+    Lanes zeros;
+    Lanes biases;
+    Lanes errors;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const Level level =
+          lane == worst || gains_[lane] == 0
+              ? grid_.Plain(range_)
+              : grid_.Fit({slopes_[lane], intercepts_[lane], lowests_[lane]}, frame_);
+      scales[lane] = level.scale;
+      zeros[lane] = level.zero;
+      biases[lane] = level.bias;
+    }
+    Lanes inverses;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      inverses[lane] = Level{scales[lane]}.inverse();
+      errors[lane] = 0;
+    }
+    for (int64_t i = 0; i < group_.count; ++i) {
+      const float x = group_.values[i];
+      const float weight = group_.weights[i];
+      QUANTD_LANES
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const Level level{scales[lane], zeros[lane], biases[lane]};
+        const float miss = (x - grid_.Value(grid_.Code(x, level, inverses[lane]), level)) * norm_;
+        errors[lane] += weight * miss * miss;
+      }
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const bool usable = grid_.Holds({scales[lane], zeros[lane], biases[lane]});
+      errors[lane] = usable ? Min(errors[lane], 0x1p127F) : INFINITY;
+    }
+    const int best = LeastLane(errors);
+    return {scales[best], zeros[best], biases[best]};
+  }
+
+ private:
+  QUANTD_HD float Framed(float x) const { return (x - frame_.centre) * norm_; }
+
+  QUANTD_HD void RunRound(int round) {
+    const Range range{Framed(range_.lo), Framed(range_.hi)};
+    Lanes inverses;
+    Lanes offsets;
+    Lanes lowests;
+    QUANTD_LANES
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const Trial trial = grid_.Try(round, lane, range);
+      inverses[lane] = trial.inverse;
+      offsets[lane] = trial.offset;
+      lowests[lane] = trial.lowest;
+    }
+    // The weighted sums of q, q^2 and q (y - mean).
+    Lanes sums = {};
+    Lanes squares = {};
+    Lanes products = {};
+    for (int64_t i = 0; i < group_.count; ++i) {
+      const float y = Framed(group_.values[i]);
+      const float weight = group_.weights[i];
+      QUANTD_LANES
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const float step = grid_.Snap(y * inverses[lane] + offsets[lane], lowests[lane]);
+        const float weighted = weight * step;
+        sums[lane] += weighted;
+        squares[lane] += weighted * step;
+        products[lane] += weighted * (y - mean_);
+      }
+    }
+    const float share = grid_.has_bias() ? 1 / weight_ : 0;
+    QUANTD_LANES
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const float mean_step = sums[lane] * share;
+      const float spread = squares[lane] - mean_step * sums[lane];
+      const float slope = products[lane] / spread;
+      // What the line takes off the squared error.
+      const float gain = spread > 0x1p-20F * squares[lane] ? slope * products[lane] : 0;
+      const bool better = gain > gains_[lane];
+      gains_[lane] = better ? gain : gains_[lane];
+      slopes_[lane] = better ? slope : slopes_[lane];
+      intercepts_[lane] = better ? mean_ - slope * mean_step : intercepts_[lane];
+      lowests_[lane] = better ? lowests[lane] : lowests_[lane];
+    }
+  }
+
+  Grid grid_;
+  Group group_;
+  Range range_;
+  Frame frame_;
+  float norm_ = 1;
+  float weight_ = 0;
+  // Of the framed values, where the line has an intercept.
+  float mean_ = 0;
+  // Each lane's best line so far.
+  Lanes gains_ = {};
+  Lanes slopes_ = {};
+  Lanes intercepts_ = {};
+  Lanes lowests_ = {};
+};
+
+// The weight of each value of a tensor, by its place in its row.
+struct Weighting {
+  // It goes on past `period` for the length of a group.
+  const float* weights;
+  int64_t period;
+  // The place of the first value.
+  int64_t first = 0;
+
+  QUANTD_HD const float* From(int64_t element) const {
+    return weights + (first + element) % period;
+  }
+};
+
+// Values as `rows` of `groups`. Only the tensor's last group may be short.
+struct Grouping {
+  int64_t rows;
+  int64_t groups;
+  int64_t size;
+  int64_t elements;
+
+  QUANTD_HD int64_t count() const { return rows * groups; }
+  // In a LevelTable.
+  QUANTD_HD int64_t Place(int64_t group) const { return group % groups * rows + group / groups; }
+  QUANTD_HD int64_t LengthOf(int64_t group) const { return Min(size, elements - group * size); }
+};
+
+QUANTD_HD Level LevelAt(const LevelTable& table, int64_t place) {
+  return {table.scales[place], table.zeros[place], table.biases[place]};
+}
+
+// A ForEach body, for the groups from `first` on.
+template <class Grid>
+struct SearchGroups {
+  Grid grid;
+  const float* values;
+  Weighting weighting;
+  Grouping grouping;
+  LevelTable levels;
+  format::Fault* fault;
+  int64_t first = 0;
+
+  QUANTD_HD void operator()(int64_t i) const {
+    const int64_t group = first + i;
+    const int64_t start = group * grouping.size;
+    const Level level =
+        GroupSearch(grid, {values + start, weighting.From(start), grouping.LengthOf(group)}).Run();
+    if (!grid.Holds(level)) fault->Report(format::Fault::Kind::kScaleOverflow, start);
+    const int64_t place = grouping.Place(group);
+    levels.scales[place] = level.scale;
+    levels.zeros[place] = level.zero;
+    levels.biases[place] = level.bias;
+  }
+};
+
+}  // namespace quantd::method
