@@ -197,6 +197,43 @@ def convert(results: Results) -> str:
     )
 
 
+def perplexity(records: list[dict[str, Any]]) -> str:
+    figures = {(r["scheme"], r["method"]): f"{r['perplexity']:.2f}" for r in records}
+    return _table(
+        ["Scheme", "MiB", "Rounded", "Calibrated"],
+        (
+            [
+                f"`{r['scheme']}`",
+                r["mib"],
+                *(figures.get((r["scheme"], one), "") for one in ("nearest", "gptq")),
+            ]
+            for r in records
+            if r["method"] == "nearest"
+        ),
+    )
+
+
+def layer_errors(records: list[dict[str, Any]]) -> str:
+    ways = {
+        "nearest": "`nearest`",
+        "search": "`search`",
+        "importance": "with importance",
+        "few": "`gptq`, 256 tokens",
+        "gptq": "16,384 tokens",
+    }
+    return _table(
+        ["Model", "Scheme", *ways.values()],
+        (
+            [
+                r["model"].partition("/")[2].partition("-")[0],
+                f"`{r['scheme']}`" + (", signed scales" if r["signed"] else ""),
+                *(f"{r[way]:.2f}" if way in r else "" for way in ways),
+            ]
+            for r in records
+        ),
+    )
+
+
 def tables(results: Results) -> dict[str, str]:
     nf4 = (record for record in results["four_bit"] if record["scheme"] == "nf4")
     return {
@@ -213,12 +250,11 @@ def tables(results: Results) -> dict[str, str]:
         "small_calls": small_calls(results["service"]),
         "on_gpu": on_gpu(results["service"]),
         "convert": convert(results),
-        "perplexity": _table(
-            ["Scheme", "MiB", "Perplexity"],
-            (
-                [f"`{r['scheme']}`", r["mib"], f"{r['perplexity']:.2f}"]
-                for r in results["perplexity"]
-            ),
+        "perplexity": perplexity(results["perplexity"]),
+        "layer_errors": layer_errors(results["layer_errors"]),
+        "method_times": _table(
+            ["Method", "Scheme", "Seconds"],
+            ([r["method"], f"`{r['scheme']}`", f"{r['s']:.1f}"] for r in results["method_times"]),
         ),
     }
 

@@ -82,7 +82,8 @@ absl::Status Receiver::Accept(grpc::ByteBuffer& message) {
   }
   if (reply_.has_header() && !std::exchange(announced_, true)) {
     if (const Method& method = MethodOf(segment_.request);
-        !std::holds_alternative<NearestMethod>(method) && reply_.header().method() != Name(method)) {
+        !std::holds_alternative<NearestMethod>(method) &&
+        reply_.header().method() != Name(method)) {
       return absl::UnimplementedError(
           absl::StrCat("the server is too old for the method ", std::string(Name(method))));
     }
@@ -148,7 +149,8 @@ absl::StatusOr<Outcome> Receiver::Finish() {
     summary.part_bytes[output.part->name] = output.reached;
   }
   payload_.Report();
-  for (const std::string& warning : phases.warnings()) QUANTD_RETURN_IF_ERROR(payload_.Warn(warning));
+  for (const std::string& warning : phases.warnings())
+    QUANTD_RETURN_IF_ERROR(payload_.Warn(warning));
   return Outcome{std::move(summary), phases.handle()};
 }
 

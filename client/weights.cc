@@ -68,7 +68,8 @@ absl::StatusOr<Weights> Client::PutWeights(const TensorView& values, const Schem
   client::VectorSink sink;
   QUANTD_ASSIGN_OR_RETURN(
       const client::Outcome outcome,
-      client::Put(*connection_, {resident->info, true, true, options.method.method}, source, sink, call));
+      client::Put(*connection_, {resident->info, true, true, options.method.method}, source, sink,
+                  call));
   KeepParts(*resident, std::move(sink.parts));
   resident->handles.Set(outcome.handle);
   return Weights(std::move(resident));

@@ -155,7 +155,8 @@ TensorInfo TensorOf(const v1::TensorInfo& message, const std::string& field) {
 }
 
 QuantizedInfo InfoOf(const v1::QuantizedInfo& message, const std::string& field) {
-  return {ChoiceOf<Scheme>(message.scheme(), format::AllSchemes(), "scheme"), TensorOf(message.tensor(), field + ".tensor")};
+  return {ChoiceOf<Scheme>(message.scheme(), format::AllSchemes(), "scheme"),
+          TensorOf(message.tensor(), field + ".tensor")};
 }
 
 v1::DataType NumberOf(std::optional<DType> dtype) {

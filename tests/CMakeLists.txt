@@ -11,14 +11,14 @@ include_directories(${PROJECT_SOURCE_DIR})
 
 add_library(quantd_test_support support/servers.cc support/tensors.cc)
 target_link_libraries(quantd_test_support
-  PUBLIC quantd_convert quantd_proto quantd_rpc GTest::gtest_main
+  PUBLIC quantd_client quantd_proto quantd_rpc GTest::gtest_main
   PRIVATE CURL::libcurl)
 target_compile_definitions(quantd_test_support PRIVATE QUANTD_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 
 # These are what CI also runs under AddressSanitizer.
 set(service_tests
   service/churn_test.cc service/fairness_test.cc service/limits_test.cc service/regions_test.cc
-  service/server_test.cc service/weights_test.cc)
+  service/server_test.cc service/solve_test.cc service/weights_test.cc)
 add_executable(quantd_service_tests EXCLUDE_FROM_ALL ${service_tests})
 target_link_libraries(quantd_service_tests PRIVATE quantd_test_support)
 quantd_unity(quantd_service_tests 8)
@@ -41,6 +41,7 @@ add_executable(quantd_tests
   conformance/large_test.cc
   conformance/matmul_test.cc
   conformance/measure_test.cc
+  conformance/method_test.cc
   conformance/protocol_test.cc
   conformance/resident_test.cc
   conformance/shared_test.cc
@@ -53,7 +54,7 @@ add_executable(quantd_tests
   unit/simd_test.cc
   unit/stripes_test.cc)
 target_link_libraries(quantd_tests PRIVATE
-  quantd_cpu_kernels quantd_passes quantd_test_support hwy::hwy nlohmann_json::nlohmann_json)
+  quantd_convert quantd_cpu_kernels quantd_passes quantd_test_support hwy::hwy nlohmann_json::nlohmann_json)
 if(QUANTD_HAS_CUDA)
   target_sources(quantd_tests PRIVATE cuda/device_memory_test.cc cuda/plans_test.cc)
   target_link_libraries(quantd_tests PRIVATE quantd_cuda_kernels)

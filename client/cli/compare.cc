@@ -26,8 +26,9 @@ void PrintJson(const std::vector<Trial>& trials) {
   };
   Json list = Json::array();
   for (const Trial& trial : trials) {
-    Json entry =
-        figures({{"scheme", trial.scheme}, {"method", trial.method}, {"total_bytes", trial.model_bytes}}, trial.total);
+    Json entry = figures(
+        {{"scheme", trial.scheme}, {"method", trial.method}, {"total_bytes", trial.model_bytes}},
+        trial.total);
     for (const Layer& layer : trial.layers)
       entry["layers"].push_back(figures({{"name", layer.name}}, layer));
     entry["left"] = Json::object();
@@ -43,11 +44,11 @@ void PrintTables(const std::vector<Trial>& trials, int64_t worst) {
       {"scheme", "quantized", "left", "bits", "total size", "rel. error", "max error"}};
   std::vector<Row> layers = {{"scheme", "worst layers", "rel. error", "max error"}};
   for (const Trial& trial : trials) {
-    const std::string label = trial.scheme + (trial.method == "nearest" ? "" : " by " + trial.method);
-    totals.push_back({label, absl::StrCat(trial.layers.size()),
-                      absl::StrCat(trial.left.size()), absl::StrFormat("%.2f", BitsOf(trial.total)),
-                      FormatBytes(trial.model_bytes), figure(trial.total.error.relative()),
-                      figure(trial.total.error.largest)});
+    const std::string label =
+        trial.scheme + (trial.method == "nearest" ? "" : " by " + trial.method);
+    totals.push_back({label, absl::StrCat(trial.layers.size()), absl::StrCat(trial.left.size()),
+                      absl::StrFormat("%.2f", BitsOf(trial.total)), FormatBytes(trial.model_bytes),
+                      figure(trial.total.error.relative()), figure(trial.total.error.largest)});
     for (int64_t i = 0; i < std::min(worst, std::ssize(trial.layers)); ++i) {
       const Layer& layer = trial.layers[i];
       layers.push_back({i == 0 ? label : "", layer.name, figure(layer.error.relative()),

@@ -63,7 +63,8 @@ void AddSignedScales(CLI::App& command, const std::function<std::span<Method>()>
   const auto allow = [methods] {
     bool searched = false;
     for (Method& method : methods()) {
-      if (auto* search = std::get_if<SearchMethod>(&method)) search->signed_scales = searched = true;
+      if (auto* search = std::get_if<SearchMethod>(&method))
+        search->signed_scales = searched = true;
     }
     if (!searched) throw CLI::ValidationError("--signed-scales", "it needs --method search");
   };
@@ -132,7 +133,8 @@ void Define(CLI::App& command, CompareArgs& args) {
   const auto add_method = [&args](const std::string& name) {
     return args.methods.emplace_back(MethodNamed(name));
   };
-  AddParsed(command, "--method", std::ignore, add_method, "nearest, the default, or search; or both")
+  AddParsed(command, "--method", std::ignore, add_method,
+            "nearest, the default, or search; or both")
       ->type_name("METHOD")
       ->trigger_on_parse();
   AddSignedScales(command, [&args] { return std::span(args.methods); });

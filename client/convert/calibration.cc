@@ -95,7 +95,8 @@ absl::StatusOr<std::optional<int64_t>> Calibration::CopyParts(const QuantizedInf
       const auto found = parts_.find(absl::StrCat(matrices.KeyOf(digest), "/", part.name));
       if (found == parts_.end() || found->second.info() != each.outputs[i].tensor ||
           bytes * std::ssize(matrices.digests) != part.bytes()) {
-        return Invalid("'", folder_, "' lacks its part '", part.name, "', or has it in another form");
+        return Invalid("'", folder_, "' lacks its part '", part.name,
+                       "', or has it in another form");
       }
       QUANTD_RETURN_IF_ERROR(sink.Write(part, offset, found->second.bytes));
       Forget(found->second.bytes);

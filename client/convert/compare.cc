@@ -26,14 +26,14 @@ class KeptParts : public PartStore {
 
 }  // namespace
 
-absl::StatusOr<Trial> Try(const Server& server, const Model& model, const Recipe& recipe, int jobs, Observer& observer) {
+absl::StatusOr<Trial> Try(const Server& server, const Model& model, const Recipe& recipe, int jobs,
+                          Observer& observer) {
   QuantizedTensors quantized;
   QUANTD_ASSIGN_OR_RETURN(const PlainModel plain, ValuesToQuantize(server, model, quantized));
-  QUANTD_ASSIGN_OR_RETURN(
-      const Selection selection,
-      Select({model, plain.values, quantized}, recipe));
-  Trial trial{ToString(recipe.scheme), std::vector<TrialLayer>(selection.jobs.size()), selection.left,
-              selection.warnings, std::string(Name(recipe.method))};
+  QUANTD_ASSIGN_OR_RETURN(const Selection selection,
+                          Select({model, plain.values, quantized}, recipe));
+  Trial trial{ToString(recipe.scheme), std::vector<TrialLayer>(selection.jobs.size()),
+              selection.left, selection.warnings, std::string(Name(recipe.method))};
   if (selection.jobs.empty()) {
     return Invalid("no tensor of ", model.path, " can be quantized as ", trial.scheme,
                    "; `quantize --dry-run` says why");

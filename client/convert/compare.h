@@ -25,6 +25,7 @@ struct Trial {
 };
 
 // `jobs` tensors are measured at a time.
-absl::StatusOr<Trial> Try(const Server& server, const Model& model, const Recipe& recipe, int jobs, Observer& observer);
+absl::StatusOr<Trial> Try(const Server& server, const Model& model, const Recipe& recipe, int jobs,
+                          Observer& observer);
 
 }  // namespace quantd::convert

@@ -52,13 +52,15 @@ class StoredParts : public PartStore {
   LooseParts loose_;
 };
 
-absl::Status WriteJob(const Server& server, const Job& job, bool measure, const Calibration* calibration,
-                      SafetensorsWriter& writer, Tracker& tracker, QuantizedLayer& layer) {
+absl::Status WriteJob(const Server& server, const Job& job, bool measure,
+                      const Calibration* calibration, SafetensorsWriter& writer, Tracker& tracker,
+                      QuantizedLayer& layer) {
   const Keys keys = KeysFor(job.name, job.op.info);
   StoredParts parts(writer, keys);
-  QUANTD_ASSIGN_OR_RETURN(const Quantized done, RunJob(server, job, measure, parts, tracker, calibration));
+  QUANTD_ASSIGN_OR_RETURN(const Quantized done,
+                          RunJob(server, job, measure, parts, tracker, calibration));
   layer = {job.name,          job.original, job.transposed, done.bytes,
-           done.outlier_cols, done.error,   done.time, done.calibrated};
+           done.outlier_cols, done.error,   done.time,      done.calibrated};
   for (const auto& [key, tensor] : keys.constants)
     QUANTD_RETURN_IF_ERROR(writer.Write(key, 0, tensor.data));
   if (keys.state.empty()) return absl::OkStatus();
@@ -136,7 +138,8 @@ absl::StatusOr<QuantizeReport> Quantize(const Server& server, const QuantizeArgs
     const size_t i = report.layers.size();
     report.layers.push_back({job.name, job.original, job.transposed, job.quantized_bytes});
     output.entries[i].produce = [&, i](SafetensorsWriter& writer, Tracker& tracker) {
-      return WriteJob(server, job, !args.skip_error, calibration.get(), writer, tracker, report.layers[i]);
+      return WriteJob(server, job, !args.skip_error, calibration.get(), writer, tracker,
+                      report.layers[i]);
     };
   }
   absl::StatusOr<Selection> released;

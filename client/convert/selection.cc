@@ -220,7 +220,8 @@ class Chooser {
     }
     if (architecture_ != nullptr && !choice.layer.multiplies())
       return Invalid("not a linear layer's weight");
-    Job job{choice.key, choice.key, *info, false, choice.value, {{choice.scheme, *info}, recipe_.method}};
+    Job job{choice.key, choice.key,   *info,
+            false,      choice.value, {{choice.scheme, *info}, recipe_.method}};
     if (architecture_ != nullptr && IsFloat(info->dtype)) {
       job.name = convention_.LoadersName(*architecture_, choice.key, true);
       job.transposed = convention_.TransposesConv1d() && choice.layer.role == TensorRole::kConv1d;

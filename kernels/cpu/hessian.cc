@@ -17,6 +17,8 @@ constexpr int64_t kBlock = method::kGptqBlock;
 constexpr int64_t kTile = 512;
 // Rows that are read or written side by side, where a matrix is gone through by columns.
 constexpr int64_t kBand = 16;
+// The share of a column's power below which a pivot is the noise of f32 sums.
+constexpr float kLeastPivot = 3e-5F;
 
 }  // namespace
 
@@ -74,7 +76,10 @@ void Hessian::Order() const {
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {}, [&](int32_t col) { return powers[col]; });
   for (int64_t place = 0; place < cols_; ++place) {
-    space_.diagonal[place] = static_cast<float>(powers[order[place]] * *space_.norm) + kDamping;
+    const auto power = static_cast<float>(powers[order[place]] * *space_.norm);
+    space_.diagonal[place] = power + kDamping;
+    // Dead columns have a warning of their own.
+    space_.undamped[place] = power > 0x1p-100F ? power * Trust(task_.problem) : 1;
   }
 }
 
@@ -92,7 +97,7 @@ void Hessian::Permute() const {
 
 void Hessian::CopySquare(int64_t first, int64_t size, Panel out) const {
   for (int64_t row = 0; row < size; ++row) {
-    out(row, row) = space_.diagonal[first + row];
+    out(row, row) = (probing() ? space_.undamped : space_.diagonal)[first + row];
     for (int64_t col = row + 1; col < size; ++col) {
       out(row, col) = out(col, row) = matrix_(first + row, first + col);
     }
@@ -100,17 +105,13 @@ void Hessian::CopySquare(int64_t first, int64_t size, Panel out) const {
 }
 
 bool Hessian::FactorSquare(int64_t first, int64_t size, Panel square) const {
-  // The share of a column's power that is left once another has explained nine tenths of it.
-  const float trust = Trust(task_.problem);
-  const float dependent = 1 - 0.9F * trust * trust;
   // It works in the upper triangle, whose rows are the columns of L.
   for (int64_t k = 0; k < size; ++k) {
     const float pivot = square(k, k);
     // No pivot of a damped Gram matrix is below the damping. This is also false for NaN.
-    const bool sound = pivot > kDamping / 2;
+    const bool sound =
+        pivot > (probing() ? kLeastPivot * space_.undamped[first + k] : kDamping / 2);
     if (!sound) return false;
-    const float power = space_.diagonal[first + k] - kDamping;
-    space_.findings->dependent += power > 0 && pivot - kDamping < power * dependent ? 1 : 0;
     const float root = std::sqrt(pivot);
     float* column = &square(k, 0);
     for (int64_t i = k; i < size; ++i) matrix_(first + i, first + k) = column[i] /= root;
@@ -127,14 +128,14 @@ bool Hessian::FactorSquare(int64_t first, int64_t size, Panel square) const {
 void Hessian::Factor() const {
   std::vector<float> entries(kBlock * kBlock);
   const Panel square{entries.data(), kBlock};
-  for (int64_t first = task_.turn.begin; first < task_.turn.end; first += kBlock) {
-    if (space_.findings->indefinite != 0) return;
+  int64_t& failed = probing() ? space_.findings->singular : space_.findings->indefinite;
+  for (int64_t first = task_.turn.begin; first < task_.turn.end && failed == 0; first += kBlock) {
     const int64_t size = std::min(kBlock, cols_ - first);
     const Panel done = matrix_.From(first, 0);
     CopySquare(first, size, square);
     Multiply(size, size, first, -1, done, done.T(), 1, square);
     if (!FactorSquare(first, size, square)) {
-      space_.findings->indefinite = 1;
+      failed = 1;
       return;
     }
     const int64_t below = first + size;

@@ -30,7 +30,8 @@ class Hessian {
  private:
   // As it was given or summed.
   float Entry(int64_t row, int64_t col) const;
-  // False if a pivot shows that H is not positive semidefinite.
+  bool probing() const { return task_.turn.phase == method::GptqTurn::Phase::kProbe; }
+  // False if a pivot is too small: H is singular, or if this is no probe, indefinite.
   bool FactorSquare(int64_t first, int64_t size, Panel square) const;
 
   const ops::GptqTask& task_;

@@ -84,15 +84,20 @@ void Gptq(const ops::GptqTask& task, const Context& context) {
     case Phase::kPermute:
       hessian.Permute();
       break;
+    case Phase::kProbe:
     case Phase::kFactor:
       hessian.Factor();
       break;
     case Phase::kSearch:
       if (turn.begin == 0) hessian.Weigh();
       passes.ForEach((turn.end - turn.begin) * grouping.groups, grouping.size,
-                     method::SearchGroups<method::EvenGrid>{
-                         grid, space.errors, {space.weights, problem.cols}, grouping, space.levels,
-                         context.fault, turn.begin * grouping.groups});
+                     method::SearchGroups<method::EvenGrid>{grid,
+                                                            space.errors,
+                                                            {space.weights, problem.cols},
+                                                            grouping,
+                                                            space.levels,
+                                                            context.fault,
+                                                            turn.begin * grouping.groups});
       break;
     case Phase::kSweep:
       Sweep(task, space, context);

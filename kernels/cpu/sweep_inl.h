@@ -81,7 +81,9 @@ class Sweeper {
     const float* HWY_RESTRICT biases;
     uint8_t* HWY_RESTRICT codes;
 
-    HWY_INLINE method::Level At(int64_t row) const { return {scales[row], zeros[row], biases[row]}; }
+    HWY_INLINE method::Level At(int64_t row) const {
+      return {scales[row], zeros[row], biases[row]};
+    }
   };
 
   Panel pulls() { return {pulls_.data(), kRows}; }

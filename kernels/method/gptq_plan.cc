@@ -25,25 +25,23 @@ GptqProblem::GptqProblem(const GptqMethod& method, const QuantizedInfo& info)
       signed_scales(method.signed_scales.value_or(false)) {}
 
 std::vector<std::string> WarningsOf(const GptqProblem& problem, const GptqFindings& findings) {
-  const std::string of_all = " of the " + std::to_string(problem.cols) + " columns";
-  const bool few = problem.tokens >= 0 && problem.tokens < 2 * problem.cols;
   std::vector<std::string> warnings;
-  if (few) {
+  if (problem.few_tokens()) {
     warnings.push_back("gptq: " + std::to_string(problem.tokens) + " tokens are too few for " +
                        std::to_string(problem.cols) +
                        " columns, so the result is closer to that of search");
   }
   if (findings.dead > 0) {
-    warnings.push_back("gptq: " + std::to_string(findings.dead) + of_all +
-                       " are dead: their input is always 0, so they are only rounded");
+    warnings.push_back("gptq: " + std::to_string(findings.dead) + " of the " +
+                       std::to_string(problem.cols) +
+                       " columns are dead: their input is always 0, so they are only rounded");
   }
   if (findings.indefinite != 0) {
     warnings.emplace_back(
         "gptq: the Hessian is not positive semidefinite, so only its diagonal was used");
-  } else if (findings.dependent > 0 && !few) {
-    warnings.push_back("gptq: the Hessian is singular or nearly so, and was damped: in " +
-                       std::to_string(findings.dependent) + of_all +
-                       ", the input follows from that of the others");
+  } else if (findings.singular != 0) {
+    warnings.emplace_back(
+        "gptq: the Hessian is singular, and was damped: some inputs follow from the others");
   }
   return warnings;
 }
@@ -61,6 +59,7 @@ GptqSchedule::GptqSchedule(const GptqProblem& problem) {
   Add(Phase::kWiden, 1, n, 100 * k);
   Add(Phase::kOrder, 1, 1, 1);
   Add(Phase::kPermute, 1, k, 500 * k);
+  if (!problem.few_tokens()) Add(Phase::kProbe, 1, k, k * k);
   Add(Phase::kFactor, 1, k, k * k);
   Add(Phase::kSearch, 1, n, 2000 * k);
   Add(Phase::kSweep, kGptqSweeps, format::RoundUp(k, kGptqBlock), 2 * n * k);
@@ -94,6 +93,7 @@ GptqTurn GptqSchedule::At(int64_t turn) const {
 GptqWorkspace::GptqWorkspace(const GptqProblem& problem, format::ScratchArena& arena)
     : matrix(arena.Scratch<float>(problem.cols * problem.cols)),
       diagonal(arena.Scratch<float>(problem.cols)),
+      undamped(arena.Scratch<float>(problem.cols)),
       order(arena.Scratch<int32_t>(problem.cols)),
       weights(arena.Scratch<float>(problem.cols)),
       batch(arena.Scratch<float>(

@@ -36,14 +36,15 @@ struct GptqProblem {
   bool signed_scales;
 
   int64_t groups() const { return cols / group; }
+  bool few_tokens() const { return tokens >= 0 && tokens < 2 * cols; }
 };
 
 // What is wrong with a Hessian that can be used all the same.
 struct GptqFindings {
   // Columns whose input is always 0.
   int64_t dead = 0;
-  // Live columns whose input the others nearly determine.
-  int64_t dependent = 0;
+  // Set if the input of a live column follows from that of the others.
+  int64_t singular = 0;
   // Set if it has no factor, even when damped. Only its diagonal is then used.
   int64_t indefinite = 0;
 };
@@ -61,6 +62,8 @@ struct GptqTurn {
     kOrder,
     // Over columns, in their new order.
     kPermute,
+    // Factors H as it was given, only to see whether it is singular.
+    kProbe,
     kFactor,
     // Over rows of the weights.
     kSearch,
@@ -106,8 +109,9 @@ struct GptqWorkspace {
   // [K, K]. Activations are summed into the lower triangle. From there, or from the caller's
   // Hessian, H goes into the upper one, sorted and damped. L then takes the lower and the diagonal.
   float* matrix;
-  // The diagonal of that H.
+  // The diagonal of that H, and the one for the probe.
   float* diagonal;
+  float* undamped;
   // The column at each place of the order.
   int32_t* order;
   // By column: what a unit of error costs once the others have made up for it.

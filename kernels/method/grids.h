@@ -195,7 +195,9 @@ class TableGrid {
   QUANTD_HD float Snap(float t, float /*lowest*/) const { return Climb<15>(t); }
 
   QUANTD_HD static Level Plain(Range range) { return {range.amax()}; }
-  QUANTD_HD static Level Fit(Line line, Frame frame) { return {Max(line.slope * frame.unit, 0.0F)}; }
+  QUANTD_HD static Level Fit(Line line, Frame frame) {
+    return {Max(line.slope * frame.unit, 0.0F)};
+  }
   QUANTD_HD bool Holds(Level level) const {
     return precision_.Holds(values_[0] * level.scale) &&
            precision_.Holds(values_[15] * level.scale);

@@ -17,7 +17,8 @@ void RequireShape(const Part& input, const Shape& expected, const TensorInfo& va
 
 void CheckGptq(const GptqMethod& gptq, const Shape& shape) {
   const int64_t cols = Cols(shape);
-  Require(Elements(shape) > 0, "gptq: the values have shape ", ToString(shape), ", and so are empty");
+  Require(Elements(shape) > 0, "gptq: the values have shape ", ToString(shape),
+          ", and so are empty");
   Require(gptq.activations.has_value() != gptq.hessian.has_value(),
           "gptq: give either activations or their hessian");
   Require(!gptq.tokens || gptq.hessian, "gptq: tokens goes with a hessian");

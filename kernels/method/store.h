@@ -101,7 +101,8 @@ void StoreEven(const EvenGrid& grid, const Codes& codes, const LevelTable& level
                  PackGroups<Codes>{codes, grid.bits(), out.storage.part<uint8_t>(0)});
   passes.ForEach(
       grouping.count(), 8,
-      StoreLevels{levels, grouping, out.dtype, out.storage.parts[1], int4 == nullptr ? third : nullptr,
+      StoreLevels{levels, grouping, out.dtype, out.storage.parts[1],
+                  int4 == nullptr ? third : nullptr,
                   int4 != nullptr && !int4->symmetric ? static_cast<uint32_t*>(third) : nullptr});
 }
 

@@ -97,7 +97,8 @@ struct CompareTask {
   float* errors = nullptr;
 };
 
-using Task = std::variant<QuantizeTask, DequantizeTask, MatmulTask, PrepackTask, CompareTask, SearchTask, GptqTask>;
+using Task = std::variant<QuantizeTask, DequantizeTask, MatmulTask, PrepackTask, CompareTask,
+                          SearchTask, GptqTask>;
 
 // These run in order, so each may use all of `scratch`.
 struct TaskList {

@@ -11,9 +11,9 @@ namespace {
 
 absl::Status CheckRuns(const Program& program, const Device& device) {
   if (program.RunsOn(device.driver().sizer())) return absl::OkStatus();
-  return absl::UnimplementedError(absl::StrCat(
-      "the method ", std::string(Name(program.method())), " has no kernels for ",
-      device.properties().id, "; use a server that runs with --backend=cpu"));
+  return absl::UnimplementedError(absl::StrCat("the method ", std::string(Name(program.method())),
+                                               " has no kernels for ", device.properties().id,
+                                               "; use a server that runs with --backend=cpu"));
 }
 
 }  // namespace

@@ -266,7 +266,8 @@ void Express::Run(Batch batch) {
   if (phases.ok() && fault.any()) {
     // One caller's bad input must not fail the others.
     if (batch.size() > 1) return run_halves();
-    batch[0]->result = Invalid(Explain(fault, first.operands(), first.WatchedBy(ops::Piece()), batch[0]->caller.origin));
+    batch[0]->result = Invalid(
+        Explain(fault, first.operands(), first.WatchedBy(ops::Piece()), batch[0]->caller.origin));
     return;
   }
   std::vector<int64_t> next = slot.outputs;

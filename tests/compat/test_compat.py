@@ -5,9 +5,11 @@ import sys
 import numpy as np
 import pytest
 from models import ATTENTION, MLP, config_of, layers, read_model, write_model
-from programs import BIN, ROOT, run, sharing_server
+from programs import BIN, ROOT, Server, run, sharing_server
 from safetensors import deserialize, safe_open
 from safetensors.numpy import save_file
+
+import quantd
 
 RELEASE = "b1529d8"
 PROGRAMS = ROOT / "tests/released"
@@ -49,6 +51,17 @@ def test_python(client, server):
     path = {"PYTHONPATH": str(CHECKOUTS[client] / "client/python")}
     with sharing_server(program=program(server, "quantd")) as (running, _):
         assert run(sys.executable, PROGRAMS / "program.py", running.address, env=path) == "ok\n"
+
+
+@pytest.mark.parametrize("method", ["search", "gptq"])
+def test_a_method_is_never_taken_for_rounding(form, method):
+    values = np.ones((8, 64), np.float32)
+    options = {"method": method, "activations": values if method == "gptq" else None}
+    with Server(program=program("old", "quantd")) as old, quantd.Client(old.address) as client:
+        assert client.info().methods == ["nearest"]
+        for call in (client.quantize, client.put_weights):
+            with pytest.raises(quantd.QuantdError, match=r"too old for the method|'activations'"):
+                call(values, "affine", **options)
 
 
 def contents(path):

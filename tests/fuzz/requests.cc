@@ -63,6 +63,23 @@ class Author {
     return {format::ParseSpec(spec), {Type(), shape}};
   }
 
+  Method MethodFor(const QuantizedInfo& info) {
+    const int64_t cols =
+        Rarely() || info.tensor.shape.empty() ? Dimension() : info.tensor.shape.back();
+    switch (input_.ConsumeIntegralInRange(0, 7)) {
+      case 4:
+        return SearchMethod{.signed_scales = input_.ConsumeBool()};
+      case 5:
+        return SearchMethod{TensorInfo{Type(), {cols}}};
+      case 6:
+        return GptqMethod{TensorInfo{Type(), {Dimension(), cols}}};
+      case 7:
+        return GptqMethod{.hessian = TensorInfo{Type(), {cols, cols}}, .tokens = Dimension()};
+      default:
+        return {};
+    }
+  }
+
   std::string Header(wire::Rpc rpc) {
     const WeightsInfo weights{Info(), input_.ConsumeBool(),
                               Rarely() ? std::optional(Type()) : std::nullopt};
@@ -75,7 +92,8 @@ class Author {
     Request request;
     absl::StatusOr<Signature> signature;
     if (rpc == PutWeightsOp::kRpc || (rpc == MatmulOp::kRpc && kind == 1)) {
-      const PutWeightsOp put{putting_ = weights, input_.ConsumeBool(), input_.ConsumeBool()};
+      const PutWeightsOp put{putting_ = weights, input_.ConsumeBool(), input_.ConsumeBool(),
+                             MethodFor(weights.quantized)};
       request.op = put;
       signature = Checked([&] { return ops::WireSignature(put); });
     } else if (rpc == MatmulOp::kRpc && kind == 2) {
@@ -85,7 +103,8 @@ class Author {
       signature = Checked([&] { return ops::Describe(resident_, matmul).signature(); });
     } else {
       Operation operation = ops::FullMatmul(weights, {"", rows_for(weights)});
-      if (rpc == QuantizeOp::kRpc) operation = QuantizeOp{weights.quantized};
+      if (rpc == QuantizeOp::kRpc)
+        operation = QuantizeOp{weights.quantized, MethodFor(weights.quantized)};
       if (rpc == DequantizeOp::kRpc) operation = DequantizeOp{weights.quantized};
       request.op = operation;
       signature = Checked([&] { return format::Describe(operation); });

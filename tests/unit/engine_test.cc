@@ -13,8 +13,8 @@
 #include "common/status.h"
 #include "tests/support/drivers.h"
 
-// A Status counts its copies down inside Abseil's library, where ThreadSanitizer sees no atomics. So
-// it would take the last copy's deletion for a race with whoever used another.
+// A Status counts its copies down inside Abseil's library, where ThreadSanitizer sees no atomics.
+// So it would take the last copy's deletion for a race with whoever used another.
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): the sanitizer's hook
 extern "C" const char* __tsan_default_suppressions() { return "race:absl::*::Status::Unref\n"; }
 

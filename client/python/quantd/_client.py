@@ -180,7 +180,7 @@ class Client:
         return out
 
     def quantize_layers(
-        self, layers: Sequence[Array], scheme: str, **options: Any
+        self, /, layers: Sequence[Array], scheme: str, **options: Any
     ) -> list[QuantizedTensor]:
         """The method "gptq" for matrices with one input, which share the work on its Hessian.
 

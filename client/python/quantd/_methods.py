@@ -31,7 +31,9 @@ def method_of(name: str, gpu: Any, **options: Array | int | bool | None) -> Meth
     fields, inputs = parameters.DESCRIPTOR.fields_by_name, {}
     for key, value in given.items():
         if key not in fields:
-            takers = [kind.name for kind in kinds.values() if key in kind.message_type.fields_by_name]
+            takers = [
+                kind.name for kind in kinds.values() if key in kind.message_type.fields_by_name
+            ]
             raise InvalidArgumentError(f"{key} is for the method {' or '.join(takers)}, not {name}")
         if fields[key].message_type is None:
             try:

@@ -53,8 +53,9 @@ inline Operands OperandsOf(const QuantizeOp& op) {
 
 inline GptqTask GptqTaskOf(const QuantizeOp& op, const format::Matrix& out, const Bindings& at) {
   const method::GptqProblem problem(std::get<GptqMethod>(op.method), op.info);
-  return {out, at["values"], problem, {}, at[problem.accumulates ? "activations" : "hessian"],
-          at.workspace};
+  return {
+      out,         at["values"], problem, {}, at[problem.accumulates ? "activations" : "hessian"],
+      at.workspace};
 }
 
 // The task that writes the piece's parts.

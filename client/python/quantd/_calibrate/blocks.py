@@ -35,14 +35,18 @@ def _judge(held: list[_Pair]) -> Quality:
         p, q = (one.logits()[:-1].log_softmax(-1) for one in pair)
         following = pair.original.tokens[0, 1:, None]
         divergence = (p.exp() * (p - q)).where(p > -math.inf, 0)
-        sums += torch.stack([one.sum() for one in (divergence, -p.gather(1, following), -q.gather(1, following))])
+        sums += torch.stack(
+            [one.sum() for one in (divergence, -p.gather(1, following), -q.gather(1, following))]
+        )
         tokens += len(following)
     means = sums / tokens
     return Quality(tokens, float(means[0]), *means[1:].exp().tolist())
 
 
 class Walk:
-    def __init__(self, model: Any, plan: Plan, solver: Solver, folder: Folder, device: torch.device) -> None:
+    def __init__(
+        self, model: Any, plan: Plan, solver: Solver, folder: Folder, device: torch.device
+    ) -> None:
         self._model, self._plan, self._solver, self._folder = model, plan, solver, folder
         self._device = device
         self.blocks = stop_at_blocks(model)
@@ -52,15 +56,16 @@ class Walk:
                 if id(parameter) not in inside and parameter.is_floating_point():
                     parameter.data = parameter.data.float()
 
-    @torch.no_grad()
     def run(self, samples: Samples, report: Callable[[int, str], None]) -> Quality:
         """`report` is told of each block that is finished."""
-        with contextlib.ExitStack() as stack:
+        with torch.no_grad(), contextlib.ExitStack() as stack:
 
             def start(tokens: list[int]) -> Pass:
                 return stack.enter_context(contextlib.closing(Pass(self._model, tokens)))
 
-            calibration, held = ([_Pair(start(one), start(one)) for one in part] for part in samples)
+            calibration, held = (
+                [_Pair(start(one), start(one)) for one in part] for part in samples
+            )
             for number, block in enumerate(self.blocks):
                 with on_device(block, self._device):
                     report(number, self._do_block(number, calibration, held))

@@ -32,7 +32,9 @@ def _directory(name: str) -> Path:
         return Path(name)
     wanted = ["*.jinja", "*.json", "*.model", "*.safetensors", "*.txt"]
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*"))
+        return Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*")
+        )
     except (ValueError, OSError) as error:
         reason = str(error).partition("\n")[0]
         raise ValueError(f"{name!r} is no directory, nor a model on the hub: {reason}") from None
@@ -111,9 +113,13 @@ def run(arguments: argparse.Namespace) -> None:
                 print(f"{arguments.out} is this calibration already.")
                 return
             plan, solver = Plan(planned["tensors"]), Solver(client, arguments.signed_scales)
-            quality = _calibrate(Walk(_load(directory, plan), plan, solver, folder, device), samples)
+            quality = _calibrate(
+                Walk(_load(directory, plan), plan, solver, folder, device), samples
+            )
             if not solver.done:
-                raise ValueError("the model's blocks have none of the tensors that would be quantized")
+                raise ValueError(
+                    "the model's blocks have none of the tensors that would be quantized"
+                )
             folder.write_output()
     for warning in solver.warnings():
         print(f"Warning: {warning}.")

@@ -22,7 +22,9 @@ _FILES = (_BLOCKS, "block.part", "plan.json", "recipe")
 class Folder:
     """It lies beside the output. It is kept only while it has work that the output lacks."""
 
-    def __init__(self, model: Path, out: Path, quantctl: str, flags: list[str], recipe: str) -> None:
+    def __init__(
+        self, model: Path, out: Path, quantctl: str, flags: list[str], recipe: str
+    ) -> None:
         if (program := shutil.which(quantctl)) is None:
             raise ValueError(f"cannot find {quantctl!r}; put it on the PATH, or give --quantctl")
         out = out.resolve()

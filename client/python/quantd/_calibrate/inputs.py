@@ -1,12 +1,15 @@
 """Sums what the method gptq needs to know of the inputs that a block multiplies by its weights."""
 
-import os
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 
 _PRODUCTS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.Tensor.mm)
+_DAMPING = 0.05
+# A block's layers are fitted at once, so each makes up for the same drift. If each did so in full,
+# the error would grow from block to block.
+_GAIN = 1 / 3
 
 
 class Site(NamedTuple):
@@ -41,7 +44,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         linear = func is torch.nn.functional.linear
-        pair = args[1:3] if func is torch.addmm else args[:2] if linear or func in _PRODUCTS else ()
+        pair: Any = args[:2] if linear or func in _PRODUCTS else []
+        pair = args[1:3] if func is torch.addmm else pair
         if len(pair) == 2 and pair[1].ndim == 2:
             site = Site.of(pair[1] if linear else pair[1].T)
             if site.storage in self._storages:
@@ -66,17 +70,17 @@ class Moments:
             self.drift.addmm_(x.T, original.reshape(x.shape) - x)
 
     def fitted(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Weights that give, from X, what these gave from X0, as nearly as the data can tell."""
+        """Moves the weights toward those that give, from X, what these gave from X0."""
         if self.drift is None or not self.drift.any():
             return weights
         cols, powers = len(self.hessian), self.hessian.diagonal()
         damped = self.hessian.clone()
-        damped.diagonal().add_(powers * float(os.environ.get("FREL", 1)) * cols / self.tokens + float(os.environ.get("FDAMP", 0.05)) * powers.mean())
+        damped.diagonal().add_(powers * cols / self.tokens + _DAMPING * powers.mean())
         factor, failed = torch.linalg.cholesky_ex(damped)
         if failed:
             return weights
-        gain = float(os.environ.get("FGAIN", 1))
-        return [w + gain * torch.cholesky_solve(self.drift @ w.float().T, factor).T for w in weights]
+        changes = (torch.cholesky_solve(self.drift @ w.float().T, factor).T for w in weights)
+        return [w + _GAIN * change for w, change in zip(weights, changes, strict=True)]
 
 
 class Inputs:
@@ -99,7 +103,9 @@ class Inputs:
                     added[id(x)] = moments
                     moments.add(x, self._twin(site, inputs, original))
 
-    def _twin(self, site: Site, inputs: list[torch.Tensor], original: Recorder) -> torch.Tensor | None:
+    def _twin(
+        self, site: Site, inputs: list[torch.Tensor], original: Recorder
+    ) -> torch.Tensor | None:
         twins = original.inputs.get(site, [])
         # The two models send an expert different tokens.
         whole = len(inputs) == len(twins) == 1 and inputs[0].shape == twins[0].shape

@@ -87,7 +87,9 @@ class Pass:
         return output
 
 
-def _stopping(block: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _stopping(
+    block: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     ask = getattr(_THREAD, "ask", None)
     return forward(*args, **kwargs) if ask is None else ask(_Stop(block, args, kwargs))
 

@@ -28,7 +28,7 @@ class Solver:
         groups = collections.defaultdict(list)
         for matrix in {matrix.key: matrix for matrix in matrices}.values():
             groups[inputs.of(matrix.view), matrix.scheme, matrix.dtype].append(matrix)
-        parts = {}
+        parts: Parts = {}
         for (moments, _, _), group in groups.items():
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", QuantdWarning)
@@ -38,7 +38,10 @@ class Solver:
                     raise QuantdError(f"{group[0].name}: {error}", error.code) from None
             texts = [str(one.message) for one in caught if one.category is QuantdWarning]
             for matrix, tensor in zip(group, tensors, strict=True):
-                parts |= {f"{matrix.key}/{name}": part.cpu().clone() for name, part in tensor.parts.items()}
+                parts |= {
+                    f"{matrix.key}/{name}": part.cpu().clone()
+                    for name, part in tensor.parts.items()
+                }
                 for text in texts if moments else ["no token reached it, so it was only searched"]:
                     self._warnings[re.sub(r"\d+", "", text)].append((matrix.name, text))
         return parts
@@ -49,11 +52,17 @@ class Solver:
         weights = [w.to(group[0].dtype) for w in (moments.fitted(weights) if moments else weights)]
         if moments and scheme.partition(":")[0] in ("int4", "affine"):
             return self._client.quantize_layers(
-                weights, scheme, hessian=moments.hessian, tokens=moments.tokens, signed_scales=signed
+                weights,
+                scheme,
+                hessian=moments.hessian,
+                tokens=moments.tokens,
+                signed_scales=signed,
             )
         importance = moments.hessian.diagonal() if moments else None
         return [
-            self._client.quantize(w, scheme, method="search", importance=importance, signed_scales=signed)
+            self._client.quantize(
+                w, scheme, method="search", importance=importance, signed_scales=signed
+            )
             for w in weights
         ]
 
