@@ -17,17 +17,20 @@ from programs import BIN, ROOT, eventually
 
 from quantd import __main__ as cli
 from quantd import _loaders
+from quantd._calibrate import text
 
 TEXT = Path("/usr/share/common-licenses/Apache-2.0")
 ASYMMETRIC = "int4:group=64,symmetric=false"
 DENSE = """
-    bloom cohere falcon gemma2 gemma3_text gpt2 gpt_bigcode gpt_neox gptj granite llama mistral
+    bloom cohere falcon gemma2 gemma3_text gpt_bigcode gpt_neox gptj granite llama mistral
     olmo2 opt phi phi3 qwen2 qwen3 stablelm starcoder2
 """.split()  # noqa: SIM905
 EXPERTS = ["deepseek_v3", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe"]
 
 
 def make(folder, model_type, **settings):
+    # mlx-lm needs this of GPT-2, whose real configs have it.
+    settings |= {"n_ctx": 256} if model_type == "gpt2" else {}
     tiny.build(model_type, **settings).save_pretrained(folder)
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
@@ -55,9 +58,7 @@ def calibrate(server, monkeypatch, capfd):
 
 
 def divergence(original, converted):
-    """On the tokens that were held out: a sixteenth of the 20 samples that are read."""
-    from quantd._calibrate import text
-
+    """On the tokens that were held out."""
     held = text.read(TEXT, transformers.AutoTokenizer.from_pretrained(original), 16, 128).held_out
     mlx = _loaders.is_mlx(converted)
     loaded = _loaders.in_mlx(converted) if mlx else _loaders.in_transformers(converted, "cpu")
@@ -77,7 +78,7 @@ def divergence(original, converted):
     [
         *((name, ASYMMETRIC) for name in DENSE),
         *((name, "int4:group=64") for name in EXPERTS),
-        *((name, "affine:bits=3") for name in ("llama", "mixtral", "qwen3_moe")),
+        *((name, "affine:bits=3") for name in ("gpt2", "llama", "mixtral")),
         ("llama", "nf4:nested=true"),
         ("llama", "fp8:scale=channel"),
     ],
@@ -88,6 +89,7 @@ def test_the_reported_divergence_is_the_loaded_models(
     model, out, rounded = make(tmp_path / "in", model_type), tmp_path / "out", tmp_path / "rounded"
     said = calibrate(model, out, f"--scheme={scheme}")
     assert "not found" not in said
+    assert "no input was seen" not in said or model_type in EXPERTS
     assert not (tmp_path / "out.calibration").exists()
     server.quantctl("quantize", model, rounded, "--scheme", scheme)
     reported = float(re.search(r"KL divergence is (\S+) nats", said)[1])
@@ -100,7 +102,7 @@ def test_the_reported_divergence_is_the_loaded_models(
 def test_experts_that_few_tokens_reach(calibrate, tmp_path):
     model = make(tmp_path / "in", "qwen3_moe", num_local_experts=64, num_experts_per_tok=1)
     said = calibrate(model, tmp_path / "out", "--scheme=int4", "--samples=1", "--length=64")
-    assert "no token reached it" in said
+    assert "no input was seen" in said
     assert "tokens are too few" in said
     assert "not found" not in said
     assert math.isfinite(divergence(model, tmp_path / "out"))

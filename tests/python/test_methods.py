@@ -17,9 +17,9 @@ ASYMMETRIC = "int4:group=64,symmetric=false"
 
 def inputs(tokens, seed):
     """Correlated, and of very different sizes, as a layer's are."""
-    mixing = np.eye(K) + normal(K, 24, dtype=np.float64) @ normal(24, K, dtype=np.float64) / 8
-    sizes = np.exp(normal(K, dtype=np.float64, seed=1) / 2)
-    return (normal(tokens, K, dtype=np.float64, seed=seed) @ mixing * sizes).astype(np.float32)
+    common = normal(tokens, 24, dtype=np.float32, seed=seed) @ normal(24, K, dtype=np.float32)
+    own = normal(tokens, K, dtype=np.float32, seed=seed + 10)
+    return (common / 2 + own) * np.exp(normal(K, dtype=np.float32, seed=1) / 2)
 
 
 X, UNSEEN = inputs(5000, 2), inputs(2000, 3)

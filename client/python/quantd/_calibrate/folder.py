@@ -3,6 +3,7 @@
 client/convert/calibration.h describes its files.
 """
 
+import contextlib
 import fcntl
 import json
 import os
@@ -35,11 +36,18 @@ class Folder:
 
     def __enter__(self) -> Self:
         self._path.mkdir(0o700, parents=True, exist_ok=True)
-        self._lock = os.open(self._path, os.O_RDONLY)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"another calibration is using {self._path}") from None
+        with contextlib.ExitStack() as stack:
+            lock = os.open(self._path, os.O_RDONLY)
+            stack.callback(os.close, lock)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"another calibration is using {self._path}") from None
+            self._claim()
+            self._lock = stack.pop_all()
+        return self
+
+    def _claim(self) -> None:
         recipe = self._path / "recipe"
         if not recipe.exists() and any(self._path.iterdir()):
             raise ValueError(f"{self._path} is in the way; move it, or name another output")
@@ -47,7 +55,6 @@ class Folder:
             recipe.write_text(self._recipe, "ascii")
         elif recipe.read_text("ascii") != self._recipe:
             raise self._stale("other text or options")
-        return self
 
     def __exit__(self, failure: object, *_: object) -> None:
         if failure is None or not any(self._path.glob(_BLOCKS)):
@@ -56,7 +63,7 @@ class Folder:
                     path.unlink()
             if not any(self._path.iterdir()):
                 self._path.rmdir()
-        os.close(self._lock)
+        self._lock.close()
 
     def plan(self) -> dict[str, Any]:
         self._convert("--dry-run", stdout=subprocess.DEVNULL)

@@ -12,6 +12,10 @@ from quantd._calibrate.inputs import Inputs, Moments
 from quantd._calibrate.matrices import Matrix
 
 Parts = dict[str, torch.Tensor]
+_UNSEEN = (
+    "no input was seen for its columns, so it was only searched: no token reached it, or the"
+    " export keeps it transposed"
+)
 
 
 class Solver:
@@ -42,7 +46,7 @@ class Solver:
                     f"{matrix.key}/{name}": part.cpu().clone()
                     for name, part in tensor.parts.items()
                 }
-                for text in texts if moments else ["no token reached it, so it was only searched"]:
+                for text in texts if moments else [_UNSEEN]:
                     self._warnings[re.sub(r"\d+", "", text)].append((matrix.name, text))
         return parts
 
