@@ -291,7 +291,7 @@ def main() -> None:
     results: Results = {}
     for path in parser.parse_args().results:
         results |= json.loads(path.read_text())
-    for page in (DOCS / "performance.md", DOCS / "models.md"):
+    for page in (DOCS / "performance.md", DOCS / "models.md", DOCS / "methods.md"):
         text = page.read_text()
         for name, table in tables(results).items():
             place = f"(<!-- {name} -->\n).*?(<!-- end -->)"

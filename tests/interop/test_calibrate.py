@@ -14,6 +14,7 @@ import tokenizers
 import torch
 import transformers
 from programs import BIN, ROOT, eventually
+from safetensors.torch import load_file, save_file
 
 from quantd import __main__ as cli
 from quantd import _loaders
@@ -57,6 +58,10 @@ def calibrate(server, monkeypatch, capfd):
     return run
 
 
+def reported(said):
+    return float(re.search(r"KL divergence is (\S+) nats", said)[1])
+
+
 def divergence(original, converted):
     """On the tokens that were held out."""
     held = text.read(TEXT, transformers.AutoTokenizer.from_pretrained(original), 16, 128).held_out
@@ -92,11 +97,20 @@ def test_the_reported_divergence_is_the_loaded_models(
     assert "no input was seen" not in said or model_type in EXPERTS
     assert not (tmp_path / "out.calibration").exists()
     server.quantctl("quantize", model, rounded, "--scheme", scheme)
-    reported = float(re.search(r"KL divergence is (\S+) nats", said)[1])
-    assert reported == pytest.approx(divergence(model, out), rel=0.1)
-    assert reported < (0.6 if scheme.startswith(("int4", "affine")) else 1) * divergence(
+    assert reported(said) == pytest.approx(divergence(model, out), rel=0.1)
+    assert reported(said) < (0.6 if scheme.startswith(("int4", "affine")) else 1) * divergence(
         model, rounded
     )
+
+
+def test_a_block_that_is_a_copy_and_negative_scales_are_as_reported(calibrate, tmp_path):
+    model, out = make(tmp_path / "in", "llama"), tmp_path / "out"
+    tensors = load_file(model / "model.safetensors")
+    copied = {key: tensors[key.replace("layers.1.", "layers.0.")].clone() for key in tensors}
+    save_file(copied, model / "model.safetensors", {"format": "pt"})
+    said = calibrate(model, out, "--scheme=int4", "--signed-scales")
+    assert reported(said) == pytest.approx(divergence(model, out), rel=0.01)
+    assert load_file(out / "model.safetensors")["model.layers.1.mlp.up_proj.weight_scale"].min() < 0
 
 
 def test_experts_that_few_tokens_reach(calibrate, tmp_path):

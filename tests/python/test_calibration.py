@@ -65,6 +65,7 @@ def test_what_is_held_out_follows_the_samples_and_the_rest_is_not_read(tmp_path)
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3: not one JSON value"),
         ("a.json", b'[\n{"text": "a"}\n]', "line 1: not one JSON value"),
         ("a.txt", b'{"prompt": "a"}', 'line 1: it has neither a list "messages"'),
+        ("a.jsonl", b'[{"role": "user", "content": null}]', 'with "role" and "content"'),
         ("a.jsonl", b'{"messages": ["a"]}', "line 1: each message must be an object"),
     ],
 )

@@ -23,6 +23,8 @@ from quantd._calibrate.solver import Solver
 
 # Raise it with any change to the folder's files, or to what is computed from them.
 _VERSION = 1
+# In nats. Above it, `verify` takes a model for broken.
+_POOR_KL = 1
 
 
 def _directory(name: str) -> Path:
@@ -112,7 +114,8 @@ def run(arguments: argparse.Namespace) -> None:
             if planned["finished"]:
                 print(f"{arguments.out} is this calibration already.")
                 return
-            plan, solver = Plan(planned["tensors"]), Solver(client, arguments.signed_scales)
+            plan = Plan(planned["tensors"])
+            solver = Solver(client, arguments.signed_scales, plan.repeated)
             quality = _calibrate(
                 Walk(_load(directory, plan), plan, solver, folder, device), samples
             )
@@ -128,6 +131,8 @@ def run(arguments: argparse.Namespace) -> None:
             f"Warning: {len(others)} tensors, such as {others[0]!r}, were not found in the model's"
             " blocks. They were only searched, and the figures below leave that out."
         )
+    if quality.kl_divergence > _POOR_KL:
+        print("Warning: the result is far from the original. Use more bits, or smaller groups.")
     print(
         f"On {quality.tokens} held-out tokens, the perplexity is {quality.perplexity:.4g}"
         f" (originally {quality.original_perplexity:.4g}),"

@@ -3,6 +3,7 @@
 They are known by their values. A loader may rename them, join them or transpose them.
 """
 
+import collections
 import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -40,6 +41,8 @@ class Plan:
             self._dtypes.setdefault(shape, set()).add(tensor["dtype"])
             for matrix in tensor["matrices"]:
                 self._by_hash[matrix["sha256"], shape] = tensor, matrix["key"]
+        keys = collections.Counter(one["key"] for tensor in tensors for one in tensor["matrices"])
+        self.repeated = {key for key, count in keys.items() if count > 1}
 
     def matrices_of(self, block: torch.nn.Module) -> list[Matrix]:
         found: list[Matrix] = []

@@ -19,9 +19,12 @@ _UNSEEN = (
 
 
 class Solver:
-    def __init__(self, client: Client, signed_scales: bool) -> None:
+    def __init__(self, client: Client, signed_scales: bool, repeated: set[str]) -> None:
+        """The `repeated` keys stand for several matrices, which must all get the first one's parts."""
         self._client = client
         self._signed_scales = signed_scales or None
+        self._repeated = repeated
+        self._first: Parts = {}
         # The keys of the matrices that are quantized.
         self.done: set[str] = set()
         # By their text without its numbers: the matrices that each was given for.
@@ -74,7 +77,9 @@ class Solver:
         by_key: dict[str, Parts] = collections.defaultdict(dict)
         for name, part in parts.items():
             key, _, leaf = name.rpartition("/")
-            by_key[key][leaf] = part
+            by_key[key][leaf] = (
+                self._first.setdefault(name, part) if key in self._repeated else part
+            )
         for matrix in matrices:
             dtype, shape = short_name(matrix.dtype, matrix.name), tuple(matrix.view.shape)
             tensor = QuantizedTensor(matrix.scheme, dtype, shape, by_key[matrix.key])

@@ -25,12 +25,18 @@ def _is_record(line: str) -> bool:
         return False
 
 
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict) or "role" not in value:
+        return False
+    return value.get("content") is not None or "tool_calls" in value
+
+
 def _record_text(line: str, tokenizer: Any) -> str:
     record = json.loads(line)
     if not isinstance(record, dict):
         record = {"messages": record}
     if isinstance(messages := record.get("messages"), list):
-        if not all(isinstance(one, dict) and "role" in one for one in messages):
+        if not all(map(_is_message, messages)):
             raise ValueError('each message must be an object with "role" and "content"')
         if not tokenizer.chat_template:
             raise ValueError("it has messages, but the model has no chat template")
@@ -55,7 +61,9 @@ def _texts(file: TextIO, path: Path, tokenizer: Any) -> Iterator[str]:
             if line.strip():
                 yield _record_text(line, tokenizer)
         except json.JSONDecodeError as error:
-            raise ValueError(f"{path}, line {number}: not one JSON value: {error.msg}") from None
+            raise ValueError(
+                f"{path}, line {number}: not one JSON value, as each line must be: {error.msg}"
+            ) from None
         # A chat template is a program, and can raise anything.
         except Exception as error:
             raise ValueError(f"{path}, line {number}: {error}") from None
