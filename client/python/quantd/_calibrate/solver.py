@@ -20,7 +20,7 @@ _UNSEEN = (
 
 class Solver:
     def __init__(self, client: Client, signed_scales: bool, repeated: set[str]) -> None:
-        """The `repeated` keys stand for several matrices, which must all get the first one's parts."""
+        """A `repeated` key stands for several matrices, which all get the first one's parts."""
         self._client = client
         self._signed_scales = signed_scales or None
         self._repeated = repeated
