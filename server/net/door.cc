@@ -74,7 +74,22 @@ void Door::Run() {
   }
 }
 
+// Newcomers wait in the backlog meanwhile. In a flood they would otherwise be turned away only
+// because the library had not yet closed those that made room.
+void Door::AwaitLeavers() {
+  const auto crowded = [this] {
+    const Lock lock(mutex_);
+    if (Crowded()) ForgetClosed();
+    return Crowded();
+  };
+  const Clock::time_point deadline = Clock::now() + std::chrono::seconds(1);
+  while (crowded() && Clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+}
+
 void Door::Accept(int listener, const Serve& serve) {
+  AwaitLeavers();
   Descriptor connection(accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   failing_ = !connection.valid() && errno != EAGAIN && errno != ECONNABORTED;
   // The newcomer stays in the backlog, so poll would return at once.
@@ -104,8 +119,7 @@ void Door::ForgetClosed() {
 bool Door::FindRoom(Entry*& victim) {
   if (std::ssize(entries_) >= sweep_at_) ForgetClosed();
   if (std::ssize(entries_) < limit_) return true;
-  // Those that are leaving still have their descriptors.
-  if (std::ssize(entries_) > limit_ + limit_ / 8) return false;
+  if (Crowded()) return false;
   int64_t staying = 0;
   Entry* oldest = nullptr;
   for (auto& [port, entry] : entries_) {

@@ -85,8 +85,13 @@ class Door {
   };
 
   void Run();
+  void AwaitLeavers();
   void Accept(int listener, const Serve& serve);
   void ForgetClosed() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Those that are leaving still have their descriptors, and may be only so many.
+  bool Crowded() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return std::ssize(entries_) > limit_ + limit_ / 8;
+  }
   // Whether there is room, perhaps at the cost of `victim`.
   bool FindRoom(Entry*& victim) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
