@@ -50,7 +50,7 @@ def preprocess(target, header):
 @pytest.mark.parametrize(
     ("target", "allowed", "forbidden"),
     [
-        ("quantd_format", "kernels/format/visit.h", "kernels/method/methods.h"),
+        ("quantd_format", "kernels/format/visit.h", "kernels/method/inputs.h"),
         ("quantd_ops", "kernels/format/storage.h", "common/status.h"),
         ("quantd_runtime", "kernels/ops/operands.h", "server/backend/slot_pool.h"),
         ("quantd_engine", "server/runtime/program.h", "kernels/format/schemes/fp8.h"),
