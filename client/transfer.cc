@@ -82,8 +82,7 @@ absl::Status Receiver::Accept(grpc::ByteBuffer& message) {
   }
   if (reply_.has_header() && !std::exchange(announced_, true)) {
     if (const Method& method = MethodOf(segment_.request);
-        !std::holds_alternative<NearestMethod>(method) &&
-        reply_.header().method() != Name(method)) {
+        method != Method() && reply_.header().method() != Name(method)) {
       return absl::UnimplementedError(
           absl::StrCat("the server is too old for the method ", std::string(Name(method))));
     }

@@ -54,7 +54,7 @@ struct FieldWriter {
     } else if constexpr (std::is_same_v<T, TensorInfo>) {
       wire::ToProto(value, Mutable<v1::TensorInfo>(message, name));
     } else if constexpr (std::is_same_v<T, Method>) {
-      if (std::holds_alternative<NearestMethod>(value)) return;
+      if (value == Method()) return;
       const FieldWriter write{Mutable<Message>(Mutable<Message>(message, name), Name(value))};
       std::visit([&](auto method) { method.Fields(write); }, value);
     } else if constexpr (std::is_same_v<T, int64_t>) {

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "kernels/cpu/ggml.h"
 #include "kernels/cpu/simd_inl.h"
 #include "kernels/format/visit.h"
 
@@ -103,8 +104,18 @@ HWY_NOINLINE void DecodeRun(const Decoder decoder, int64_t row, int64_t col, int
         for (int64_t j = 0; j < kStep; ++j) out[i + j] = decoder.Value(codes[i + j], params);
       }
     }
+    if constexpr (std::is_same_v<Decoder, format::MicroDecoder<4>>) {
+      for (; i + kStep / 2 <= end; i += kStep / 2) {
+        for (int64_t j = 0; j < kStep / 2; ++j) out[i + j] = decoder.Value(codes[i + j], params);
+      }
+    }
     for (; i < end; ++i) out[i] = decoder.Value(codes[i], params);
   }
+}
+
+HWY_INLINE void DecodeRun(const format::GgmlDecoder& decoder, int64_t row, int64_t col,
+                          int64_t count, float* out) {
+  DecodeGgml(decoder, row, col, count, out);
 }
 
 }  // namespace quantd::cpu::HWY_NAMESPACE

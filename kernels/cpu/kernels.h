@@ -18,6 +18,7 @@ struct Context {
 class Sizer : public ops::Sizer {
  public:
   bool HasMethods() const override { return true; }
+  bool Has(const Scheme& /*scheme*/) const override { return true; }
   int64_t ScratchBytes(const ops::Task& task) const override;
   int64_t PackedBytes(const format::Matrix& /*weights*/, bool /*transpose*/,
                       DType /*x*/) const override {
@@ -31,6 +32,7 @@ void Run(const ops::DequantizeTask& task, const Context& context);
 void Run(const ops::MatmulTask& task, const Context& context);
 void Run(const ops::CompareTask& task, const Context& context);
 void Run(const ops::SearchTask& task, const Context& context);
+void Run(const ops::GgmlTask& task, const Context& context);
 void Run(const ops::GptqTask& task, const Context& context);
 // These kernels read weights as they are stored, so there is nothing to do.
 inline void Run(const ops::PrepackTask& /*task*/, const Context& /*context*/) {}

@@ -144,7 +144,7 @@ void FloatMatmul(const ops::MatmulTask& task, EncodePasses& passes) {
   });
   if (task.transpose && MultiplyNibbles(task, x, passes.threads())) return;
   RunReader read;
-  format::VisitDecoder(task.weights, [&]<class T>(const auto& decoder, T /*tag*/) {
+  format::VisitDecoder<true>(task.weights, [&]<class T>(const auto& decoder, T /*tag*/) {
     read = MakeReader<T>(decoder);
   });
   const int64_t across = format::CeilDiv(dense.n, kBlockCols);
@@ -210,6 +210,8 @@ int64_t Sizer::ScratchBytes(const ops::Task& task) const {
     ops::RunQuantize(*quantize, passes);
   } else if (const auto* search = std::get_if<ops::SearchTask>(&task)) {
     method::Search(search->values, search->importance, search->signed_scales, search->out, passes);
+  } else if (const auto* ggml = std::get_if<ops::GgmlTask>(&task)) {
+    method::PoseGgml(ggml->values, ggml->importance, ggml->searches, ggml->out, passes);
   } else if (const auto* compare = std::get_if<ops::CompareTask>(&task)) {
     ops::RunCompare(*compare, passes);
   } else if (const auto* matmul = std::get_if<ops::MatmulTask>(&task)) {

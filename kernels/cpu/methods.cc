@@ -1,9 +1,11 @@
-// The methods `search` and `gptq`.
+// The methods `search` and `gptq`, and ggml's rules, which search too.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "methods.cc"
 #include <hwy/foreach_target.h>  // Must come before the headers that it re-includes.
 
+#include "kernels/cpu/draft.h"
 #include "kernels/cpu/encode_inl.h"
+#include "kernels/cpu/ggml.h"
 #include "kernels/cpu/sweep_inl.h"
 #include "kernels/method/search.h"
 
@@ -48,6 +50,53 @@ void Search(const ops::SearchTask& task, const Context& context) {
   method::Search(task.values, task.importance, task.signed_scales, task.out, passes);
 }
 
+void Ggml(const ops::GgmlTask& task, const Context& context) {
+  MethodPasses passes(context);
+  const method::GgmlProblem problem =
+      method::PoseGgml(task.values, task.importance, task.searches, task.out, passes);
+  if (problem.elements > 0)
+    EncodeGgml(problem, task.out.storage.part<uint8_t>(0), passes.threads());
+}
+
+// Searches the turn's rows, into the draft.
+void Draft(const ops::GptqTask& task, const method::GptqWorkspace& space, const Context& context) {
+  const int64_t cols = task.problem.cols;
+  const int64_t first = task.turn.begin * cols;
+  const int64_t count = task.turn.end * cols - first;
+  auto* codes = space.draft.part<uint8_t>(0);
+  if (const std::optional<GgmlType> type = GgmlTypeOf(task.out.scheme)) {
+    EncodeGgml({*type, method::SearchRuleOf(*type), space.errors + first, count, cols,
+                space.weights, context.fault, first},
+               codes + first / InfoOf(*type).values * InfoOf(*type).bytes, *context.threads);
+  }
+  method::VisitMicro(task.out.scheme, [&](const auto& format) HWY_ATTR {
+    alignas(format::kAlignment) std::array<uint8_t, format::kAlignment> scratch;
+    MethodPasses passes({context.threads, scratch.data(), context.fault});
+    const format::MicroScales scales = format.Scales(task.out.dtype, space.draft);
+    if (first == 0) format.SetGlobal(space.errors, task.problem.rows * cols, scales, passes);
+    passes.ForEach(count / scales.group(), scales.group(),
+                   method::SearchMicroGroups{
+                       scales, space.errors, {space.weights, cols}, codes, first / scales.group()});
+  });
+  ReadDraft(task, space, *context.threads);
+}
+
+void SweepShortBlocks(const ops::GptqTask& task, const method::GptqWorkspace& space,
+                      const Context& context) {
+  if (std::holds_alternative<Mxfp8>(task.out.scheme))
+    return Sweep(method::E4M3Grid(), task, space, context);
+  const std::optional<GgmlType> type = GgmlTypeOf(task.out.scheme);
+  const format::GgmlLayout layout = format::LayoutOf(type.value_or(GgmlType::kMxfp4));
+  if (layout.levels == method::Levels::kEven) {
+    return Sweep(method::EvenGrid(layout.top_code() - layout.least_code()), task, space, context);
+  }
+  std::array<float, 16> table;
+  for (int code = 0; code < 16; ++code) {
+    table.at(code) = type ? format::TableLevel(layout.levels, code) : format::DecodeE2M1(code);
+  }
+  Sweep(method::TableGrid(table, DType::kF32), task, space, context);
+}
+
 void Gptq(const ops::GptqTask& task, const Context& context) {
   using Phase = method::GptqTurn::Phase;
   const method::GptqProblem& problem = task.problem;
@@ -55,7 +104,10 @@ void Gptq(const ops::GptqTask& task, const Context& context) {
   format::ScratchArena arena(task.workspace);
   const method::GptqWorkspace space(problem, arena);
   const Hessian hessian(task, space, context);
-  const method::EvenGrid grid(task.out.scheme, task.out.dtype, problem.signed_scales);
+  const bool drafted = method::HasShortBlocks(task.out.scheme);
+  const auto grid = [&] {
+    return method::EvenGrid(task.out.scheme, task.out.dtype, problem.signed_scales);
+  };
   const method::Grouping grouping{problem.rows, problem.groups(), problem.group,
                                   problem.rows * problem.cols};
   MethodPasses passes(context);
@@ -90,8 +142,12 @@ void Gptq(const ops::GptqTask& task, const Context& context) {
       break;
     case Phase::kSearch:
       if (turn.begin == 0) hessian.Weigh();
+      if (drafted) {
+        Draft(task, space, context);
+        break;
+      }
       passes.ForEach((turn.end - turn.begin) * grouping.groups, grouping.size,
-                     method::SearchGroups<method::EvenGrid>{grid,
+                     method::SearchGroups<method::EvenGrid>{grid(),
                                                             space.errors,
                                                             {space.weights, problem.cols},
                                                             grouping,
@@ -100,10 +156,12 @@ void Gptq(const ops::GptqTask& task, const Context& context) {
                                                             turn.begin * grouping.groups});
       break;
     case Phase::kSweep:
-      Sweep(task, space, context);
+      drafted ? SweepShortBlocks(task, space, context) : Sweep(grid(), task, space, context);
       break;
     case Phase::kStore:
-      StoreEven(grid, method::SolvedCodes{space.codes, grouping}, space.levels, task.out, passes);
+      drafted ? StoreDraft(task, space, passes.threads())
+              : StoreEven(grid(), method::SolvedCodes{space.codes, grouping}, space.levels,
+                          task.out, passes);
       break;
   }
   if (task.findings != nullptr) *task.findings = *space.findings;
@@ -117,7 +175,12 @@ HWY_AFTER_NAMESPACE();
 namespace quantd::cpu {
 
 HWY_EXPORT(Search);
+HWY_EXPORT(Ggml);
 HWY_EXPORT(Gptq);
+
+void Run(const ops::GgmlTask& task, const Context& context) {
+  HWY_DYNAMIC_DISPATCH(Ggml)(task, context);
+}
 
 void Run(const ops::SearchTask& task, const Context& context) {
   HWY_DYNAMIC_DISPATCH(Search)(task, context);

@@ -121,16 +121,18 @@ inline bool MultiplyNibbles(const ops::MatmulTask& task, float* x, ThreadPool& t
   const ops::Dense& dense = task.dense;
   bool done = false;
   if (dense.m > kNibbleRows || dense.k % kNibbleRun != 0) return false;
-  format::VisitDecoder(task.weights, [&]<class T>(const auto& decoder, T /*tag*/) {
-    const auto codes = AsStream(decoder.codes);
-    int64_t span = 128;
-    while (span >= kNibbleRun && !decoder.Regular(span, dense.k)) span /= 2;
-    if (!codes || codes->bits != 4 || span < kNibbleRun) return;
-    OrderLikeNibbles(x, dense.m * dense.k, codes->high_first);
-    threads.ParallelFor(dense.n, 64, [&](int64_t begin, int64_t end) {
-      MultiplyNibbleRows<T>(decoder, *codes, dense, x, span, begin, end);
-    });
-    done = true;
+  format::VisitDecoder<true>(task.weights, [&]<class T>(const auto& decoder, T /*tag*/) {
+    if constexpr (requires { decoder.codes; }) {
+      const auto codes = AsStream(decoder.codes);
+      int64_t span = 128;
+      while (span >= kNibbleRun && !decoder.Regular(span, dense.k)) span /= 2;
+      if (!codes || codes->bits != 4 || span < kNibbleRun) return;
+      OrderLikeNibbles(x, dense.m * dense.k, codes->high_first);
+      threads.ParallelFor(dense.n, 64, [&](int64_t begin, int64_t end) {
+        MultiplyNibbleRows<T>(decoder, *codes, dense, x, span, begin, end);
+      });
+      done = true;
+    }
   });
   return done;
 }

@@ -20,15 +20,17 @@ namespace quantd::cpu::HWY_NAMESPACE {
 
 // Takes some rows of the weights through one block of columns. Rows are independent, so every
 // loop here runs across them.
+template <class Grid>
 class Sweeper {
  public:
   static constexpr int64_t kRows = 128;
   static constexpr int64_t kBlock = method::kGptqBlock;
 
-  Sweeper(const ops::GptqTask& task, const method::GptqWorkspace& space, int64_t top, int64_t first)
+  Sweeper(const Grid& grid, const ops::GptqTask& task, const method::GptqWorkspace& space,
+          int64_t top, int64_t first)
       : task_(task),
         space_(space),
-        grid_(task.out.scheme, task.out.dtype, task.problem.signed_scales),
+        grid_(grid),
         top_(top),
         rows_(std::min(kRows, task.problem.rows - top)),
         first_(first),
@@ -96,16 +98,16 @@ class Sweeper {
   }
 
   void Decode(int64_t k) {
-    const method::EvenGrid grid = grid_;
+    const Grid grid = grid_;
     const Column column = ColumnAt(k);
     for (int64_t row = 0, rows = rows_; row < rows; ++row) {
-      before_[row] = grid.Value(format::CodeValue(column.codes[row]), column.At(row));
+      before_[row] = grid.Value(grid.Restored(column.codes[row]), column.At(row));
     }
   }
 
   // Rounds `before_` plus its pull, and leaves in `change_` what that adds to the error.
   void Round(int64_t k, float gain) {
-    const method::EvenGrid grid = grid_;
+    const Grid grid = grid_;
     const Column column = ColumnAt(k);
     const float* HWY_RESTRICT pull = &pulls()(k, 0);
     const int64_t rows = rows_;
@@ -114,7 +116,7 @@ class Sweeper {
       const method::Level level = column.At(row);
       const float code = grid.Code(before_[row] + pull[row] * gain, level, level.inverse());
       change_[row] = before_[row] - grid.Value(code, level);
-      codes[row] = method::EvenGrid::Stored(code);
+      codes[row] = grid.Stored(code);
     }
     for (int64_t row = 0; row < rows; ++row) column.codes[row] = static_cast<uint8_t>(codes[row]);
   }
@@ -131,7 +133,7 @@ class Sweeper {
 
   const ops::GptqTask& task_;
   const method::GptqWorkspace& space_;
-  method::EvenGrid grid_;
+  Grid grid_;
   int64_t top_;
   int64_t rows_;
   // The block, by places in the order, and how many columns come after it.
@@ -147,9 +149,10 @@ class Sweeper {
   alignas(64) std::array<float, kRows> change_ = {};
 };
 
-inline void Sweep(const ops::GptqTask& task, const method::GptqWorkspace& space,
-                  const Context& context) {
-  constexpr int64_t kBlock = Sweeper::kBlock;
+template <class Grid>
+void Sweep(const Grid& grid, const ops::GptqTask& task, const method::GptqWorkspace& space,
+           const Context& context) {
+  constexpr int64_t kBlock = method::kGptqBlock;
   const bool polishes = task.turn.round > 0;
   if (polishes && space.findings->indefinite != 0) return;
   const int64_t cols = task.problem.cols;
@@ -159,10 +162,10 @@ inline void Sweep(const ops::GptqTask& task, const method::GptqWorkspace& space,
     const int64_t first = format::RoundUp(cols, kBlock) - kBlock - back;
     Hessian(task, space, context).CopySquare(first, std::min(kBlock, cols - first), square);
     const auto sweep = [&](int64_t top, int64_t /*end*/) HWY_ATTR {
-      Sweeper sweeper(task, space, top, first);
+      Sweeper<Grid> sweeper(grid, task, space, top, first);
       polishes ? sweeper.Polish(square) : sweeper.FeedForward();
     };
-    context.threads->ParallelFor(task.problem.rows, Sweeper::kRows, sweep);
+    context.threads->ParallelFor(task.problem.rows, Sweeper<Grid>::kRows, sweep);
   }
 }
 

@@ -11,6 +11,7 @@
 //   Validate(), ValidateWritable(tensor)                  checks of the parameters
 //   kCheckedPart, ValidateContent(tensor, offset, bytes)  for a part that kernels use as indices
 //   Tables()                           plain data, of which Storage::tables then has a copy
+//   kCpuOnly                           no GPU kernels are compiled for it, and a GPU refuses it
 //
 // Quantize and Dequantize call a backend's *passes*, which run in order:
 //
@@ -170,6 +171,8 @@ struct Clear {
 
 // Passes that run nothing, for sizing scratch.
 struct DryPasses : ScratchArena {
+  static constexpr bool kOnCpu = true;
+
   static void ForEach(const auto&... /*unused*/) {}
   static void Spans(const auto&... /*unused*/) {}
   static void Squares(const auto&... /*unused*/) {}

@@ -121,6 +121,12 @@ std::string Normalize(std::string_view spec) {
   return text;
 }
 
+// No lambda: that would be constexpr, and GCC 12 takes exponential time to evaluate it.
+template <size_t... kIndex>
+std::vector<Scheme> Defaults(std::index_sequence<kIndex...> /*all*/) {
+  return {Scheme(std::in_place_index<kIndex>)...};
+}
+
 Scheme SchemeNamed(std::string_view name) {
   std::string known;
   for (const Scheme& scheme : format::AllSchemes()) {
@@ -148,12 +154,22 @@ std::string ToString(const Scheme& scheme) {
   return spec;
 }
 
+std::optional<GgmlType> GgmlTypeOf(const Scheme& scheme) {
+  const auto* mxfp4 = std::get_if<Mxfp4>(&scheme);
+  if (mxfp4 != nullptr && mxfp4->recipe != MicroRecipe::kGgml) return std::nullopt;
+  const auto* found = std::ranges::find(kGgmlTypes, Name(scheme), &GgmlTypeInfo::name);
+  return found == kGgmlTypes.end() ? std::nullopt : std::optional(found->type);
+}
+
+Scheme SchemeOf(GgmlType type) {
+  return type == GgmlType::kMxfp4 ? Mxfp4{MicroRecipe::kGgml} : SchemeNamed(Name(type));
+}
+
 namespace format {
 
 const std::vector<Scheme>& AllSchemes() {
-  static const std::vector<Scheme> kAll = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
-    return std::vector<Scheme>{Scheme(std::in_place_index<kIndex>)...};
-  }(std::make_index_sequence<std::variant_size_v<Scheme>>());
+  static const std::vector<Scheme> kAll =
+      Defaults(std::make_index_sequence<std::variant_size_v<Scheme>>());
   return kAll;
 }
 

@@ -25,7 +25,7 @@ Layout Describe(const QuantizedInfo& info) {
 
 Traits TraitsOf(const Scheme& scheme) {
   return VisitFormat(scheme, []<class F>(const F& /*format*/) {
-    Traits traits{.decodable = Decodable<F>};
+    Traits traits{.decodable = Decodable<F>, .cpu_only = CpuOnly<F>};
     if constexpr (requires { F::kPromotes; }) traits.promotes = F::kPromotes;
     if constexpr (requires { F::kCheckedPart; }) traits.checked_part = F::kCheckedPart;
     return traits;
@@ -34,7 +34,7 @@ Traits TraitsOf(const Scheme& scheme) {
 
 void CheckWritable(const QuantizedInfo& info) {
   VisitFormat(info.scheme, [&]<class F>(const F& format) {
-    Require(Writable<F>, F::kName, " can be read but not written");
+    Require(Writable<F> || GgmlTypeOf(info.scheme), F::kName, " can be read but not written");
     if constexpr (requires { format.ValidateWritable(info.tensor); }) {
       format.ValidateWritable(info.tensor);
     }

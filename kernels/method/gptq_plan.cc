@@ -22,7 +22,10 @@ GptqProblem::GptqProblem(const GptqMethod& method, const QuantizedInfo& info)
       accumulates(method.activations.has_value()),
       data_dtype(InputOf(method).value_or(Part()).tensor.dtype),
       tokens(method.activations ? Rows(method.activations->shape) : method.tokens.value_or(-1)),
-      signed_scales(method.signed_scales.value_or(false)) {}
+      signed_scales(method.signed_scales.value_or(false)) {
+  if (!HasShortBlocks(info.scheme)) return;
+  std::ranges::transform(format::Describe(info).parts, draft_bytes.begin(), &Part::bytes);
+}
 
 std::vector<std::string> WarningsOf(const GptqProblem& problem, const GptqFindings& findings) {
   std::vector<std::string> warnings;
@@ -102,7 +105,12 @@ GptqWorkspace::GptqWorkspace(const GptqProblem& problem, format::ScratchArena& a
       codes(arena.Scratch<uint8_t>(problem.rows * problem.cols)),
       levels(problem.rows * problem.groups(), arena),
       norm(arena.Scratch<double>(1)),
-      findings(arena.Scratch<GptqFindings>(1)) {}
+      findings(arena.Scratch<GptqFindings>(1)),
+      draft{problem.rows, problem.cols} {
+  for (size_t i = 0; i < problem.draft_bytes.size(); ++i) {
+    draft.parts.at(i) = arena.Scratch<uint8_t>(problem.draft_bytes.at(i));
+  }
+}
 
 float Trust(const GptqProblem& problem) {
   if (problem.tokens < 0) return 1;

@@ -5,6 +5,7 @@
 // taken up the error of those behind it. Further sweeps then move single codes while that helps.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -34,6 +35,8 @@ struct GptqProblem {
   // -1 if unknown.
   int64_t tokens;
   bool signed_scales;
+  // Of each part, for a format with short blocks. Otherwise 0.
+  std::array<int64_t, 3> draft_bytes = {};
 
   int64_t groups() const { return cols / group; }
   bool few_tokens() const { return tokens >= 0 && tokens < 2 * cols; }
@@ -126,6 +129,8 @@ struct GptqWorkspace {
   // What H is multiplied by, so that its diagonal has a mean of 1.
   double* norm;
   GptqFindings* findings;
+  // For a format with short blocks: the tensor as `search` quantizes it, whose scales are kept.
+  format::Storage draft;
 };
 
 // Added to the diagonal of the normalized H.

@@ -6,7 +6,7 @@
 //   Snap(t, lowest)                     the nearest step of a trial
 //   Plain(range), Fit(line, frame)      the storable Level by the extremes, and nearest to a line
 //   Holds(level)                        whether all its values are finite in the tensor's type
-//   Code(x, level, inverse), Value(code, level), Stored(code)
+//   Code(x, level, inverse), Value(code, level), Stored(code), Restored(stored)
 //
 // Codes are floats here, and the tensor's type is a run-time value, so that one loop serves all.
 #pragma once
@@ -118,6 +118,9 @@ class EvenGrid {
     top_ = static_cast<float>((1 << bits_) - 1);
   }
 
+  // Only for rounding to levels that are given.
+  explicit EvenGrid(int top) : precision_(DType::kF32), top_(static_cast<float>(top)) {}
+
   QUANTD_HD int bits() const { return bits_; }
   QUANTD_HD bool has_bias() const { return kind_ == Kind::kBias; }
   QUANTD_HD int rounds() const {
@@ -167,6 +170,7 @@ class EvenGrid {
     return precision_.Round(precision_.Round((code - level.zero) * level.scale) + level.bias);
   }
   QUANTD_HD static uint32_t Stored(float code) { return format::NearestInt(code); }
+  QUANTD_HD static float Restored(uint32_t stored) { return format::CodeValue(stored); }
 
  private:
   Precision precision_;
@@ -179,6 +183,7 @@ class EvenGrid {
 class TableGrid {
  public:
   TableGrid(std::span<const float> table, DType dtype) : precision_(dtype) {
+    std::ranges::copy(table, table_.begin());
     for (uint32_t code = 0; code < 16; ++code) codes_[code] = code;
     std::ranges::stable_sort(codes_, {}, [&](uint32_t code) { return table[code]; });
     for (int rank = 0; rank < 16; ++rank) values_[rank] = table[codes_[rank]];
@@ -214,6 +219,7 @@ class TableGrid {
     for (const float value : values_) rank += value < code ? 1 : 0;
     return codes_[rank];
   }
+  QUANTD_HD float Restored(uint32_t stored) const { return table_[stored]; }
 
  private:
   // Unrolled, so that a loop around it vectorizes.
@@ -229,10 +235,21 @@ class TableGrid {
   }
 
   Precision precision_;
+  std::array<float, 16> table_ = {};
   // By rank. A limit is the least t of its rank.
   std::array<uint32_t, 16> codes_ = {};
   std::array<float, 16> values_ = {};
   std::array<float, 16> limits_ = {};
+};
+
+// MXFP8's, only for rounding to levels that are given. A code here is its e4m3 value.
+struct E4M3Grid {
+  QUANTD_HD static float Code(float x, Level /*level*/, float inverse) {
+    return Restored(Stored(x * inverse));
+  }
+  QUANTD_HD static float Value(float code, Level level) { return code * level.scale; }
+  QUANTD_HD static uint32_t Stored(float code) { return format::EncodeE4M3(code); }
+  QUANTD_HD static float Restored(uint32_t stored) { return format::DecodeE4M3(stored); }
 };
 
 }  // namespace quantd::method

@@ -3,12 +3,21 @@
 
 #include <algorithm>
 
+#include "kernels/format/ggml_block.h"
 #include "kernels/format/storage.h"
 
 namespace quantd::method {
 
-// The columns that share a scale, in int4 or affine.
+// Whether it is one of ggml's types, or microscaled.
+inline bool HasShortBlocks(const Scheme& scheme) {
+  return GgmlTypeOf(scheme) || std::holds_alternative<Mxfp4>(scheme) ||
+         std::holds_alternative<Mxfp8>(scheme) || std::holds_alternative<Nvfp4>(scheme);
+}
+
+// The columns that share a scale, in a scheme that `gptq` takes.
 inline int64_t GroupOf(const Scheme& scheme, int64_t cols) {
+  if (const std::optional<GgmlType> type = GgmlTypeOf(scheme)) return format::LayoutOf(*type).span;
+  if (HasShortBlocks(scheme)) return std::holds_alternative<Nvfp4>(scheme) ? 16 : 32;
   if (const auto* affine = std::get_if<Affine>(&scheme)) return affine->group;
   const int group = std::get<Int4>(scheme).group;
   return group == -1 ? std::max<int64_t>(cols, 1) : group;

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "kernels/method/groups.h"
+
 namespace quantd::method {
 namespace {
 
@@ -49,11 +51,17 @@ std::optional<Part> InputOf(const Method& method) {
 
 void CheckScheme(const Method& method, const Scheme& scheme) {
   if (std::holds_alternative<SearchMethod>(method)) {
-    Require(IsOneOf<Int4, Affine, Nf4, Fp4, Fp8>(scheme),
-            "the method search is for int4, affine, nf4, fp4 and fp8, not ", Name(scheme));
-  } else if (std::holds_alternative<GptqMethod>(method)) {
-    Require(IsOneOf<Int4, Affine>(scheme), "the method gptq is for int4 and affine, not ",
+    Require(HasShortBlocks(scheme) || IsOneOf<Int4, Affine, Nf4, Fp4, Fp8>(scheme),
+            "the method search is for int4, affine, nf4, fp4, fp8, and the microscaled and GGUF "
+            "types, not ",
             Name(scheme));
+  } else if (std::holds_alternative<GptqMethod>(method)) {
+    Require(HasShortBlocks(scheme) || IsOneOf<Int4, Affine>(scheme),
+            "the method gptq is for int4, affine, and the microscaled and GGUF types, not ",
+            Name(scheme));
+  } else {
+    Require(method == Method() || GgmlTypeOf(scheme),
+            "importance is for the method search, since the rule of ", Name(scheme), " takes none");
   }
 }
 

@@ -8,7 +8,9 @@
 #include <limits>
 
 #include "kernels/format/schemes/blockwise.h"
+#include "kernels/method/ggml_tile.h"
 #include "kernels/method/search_fp8.h"
+#include "kernels/method/search_micro.h"
 #include "kernels/method/store.h"
 
 namespace quantd::method {
@@ -99,6 +101,14 @@ void Search(const void* given, const Importance& importance, bool signed_scales,
   passes.Widen(out.dtype, given, 0, elements, values, kAnyFinite);
   if (const auto* fp8 = std::get_if<Fp8>(&out.scheme)) {
     SearchFp8(*fp8, values, Weigh(importance, Fp8Stretches::kLength, passes), out, passes);
+  } else if (HasShortBlocks(out.scheme)) {
+    VisitMicro(out.scheme, [&](const auto& format) {
+      const format::MicroScales scales = format.Scales(out.dtype, out.storage);
+      format.SetGlobal(values, elements, scales, passes);
+      passes.ForEach(elements / scales.group(), scales.group(),
+                     SearchMicroGroups{scales, values, Weigh(importance, scales.group(), passes),
+                                       out.storage.part<uint8_t>(0)});
+    });
   } else if (const auto* nf4 = std::get_if<Nf4>(&out.scheme)) {
     SearchTable(format::Format<Nf4>{*nf4}, values, importance, out, passes);
   } else if (const auto* fp4 = std::get_if<Fp4>(&out.scheme)) {
@@ -110,6 +120,31 @@ void Search(const void* given, const Importance& importance, bool signed_scales,
     const auto codes = SearchLevels(grid, values, importance, grouping, passes);
     StoreEven(grid, codes, codes.levels, out, passes);
   }
+}
+
+// Prepares all that GgmlTile reads, for ggml's rule or for `search`.
+template <class Passes>
+GgmlProblem PoseGgml(const void* given, const Importance& importance, bool searches,
+                     const format::Matrix& out, Passes& passes) {
+  const GgmlType type = GgmlTypeOf(out.scheme).value_or(GgmlType::kQ8_0);
+  const int64_t elements = out.storage.elements();
+  const int64_t cols = out.storage.cols;
+  auto* values = passes.template Scratch<float>(elements);
+  passes.Widen(out.dtype, given, 0, elements, values, kAnyFinite);
+  const bool weighted = importance.weights != nullptr;
+  // Both are taken either way, since a task that is only sized has no importance to point to.
+  const float* relative = Weigh(importance, cols, passes).weights;
+  auto* absolute = passes.template Scratch<float>(cols);
+  if (weighted) passes.Widen(importance.dtype, importance.weights, 0, cols, absolute, kAnyFinite);
+  return {type,
+          searches ? SearchRuleOf(type) : RuleOf(type, weighted),
+          values,
+          elements,
+          cols,
+          searches ? relative : absolute,
+          passes.fault(),
+          0,
+          passes.template Scratch<float>(elements / 32)};
 }
 
 }  // namespace quantd::method

@@ -24,6 +24,15 @@ struct SearchTask {
   bool signed_scales = false;
 };
 
+// For ggml's types, whose own rule searches too.
+struct GgmlTask {
+  format::Matrix out;
+  const void* values = nullptr;
+  method::Importance importance = {};
+  // Whether this is the method `search`, and not ggml's rule.
+  bool searches = false;
+};
+
 struct GptqTask {
   format::Matrix out;
   const void* values = nullptr;
@@ -98,7 +107,7 @@ struct CompareTask {
 };
 
 using Task = std::variant<QuantizeTask, DequantizeTask, MatmulTask, PrepackTask, CompareTask,
-                          SearchTask, GptqTask>;
+                          SearchTask, GgmlTask, GptqTask>;
 
 // These run in order, so each may use all of `scratch`.
 struct TaskList {
@@ -113,6 +122,7 @@ class Sizer {
 
   // Whether there are kernels for SearchTask and GptqTask.
   virtual bool HasMethods() const { return false; }
+  virtual bool Has(const Scheme& scheme) const { return !format::TraitsOf(scheme).cpu_only; }
   virtual int64_t ScratchBytes(const Task& task) const = 0;
   // What a PrepackTask writes, for matmuls of these weights with an `x` of that type. 0 if they
   // read the weights as they are stored.

@@ -9,9 +9,12 @@
 namespace quantd::server {
 namespace {
 
-absl::Status CheckRuns(const Program& program, const Device& device) {
-  if (program.RunsOn(device.driver().sizer())) return absl::OkStatus();
-  return absl::UnimplementedError(absl::StrCat("the method ", std::string(Name(program.method())),
+absl::Status CheckRuns(const Scheme& scheme, const Method& method, const Device& device) {
+  const ops::Sizer& kernels = device.driver().sizer();
+  const bool known = kernels.Has(scheme);
+  if (known && (method == Method() || kernels.HasMethods())) return absl::OkStatus();
+  return absl::UnimplementedError(absl::StrCat(known ? "the method " : "the scheme ",
+                                               std::string(known ? Name(method) : Name(scheme)),
                                                " has no kernels for ", device.properties().id,
                                                "; use a server that runs with --backend=cpu"));
 }
@@ -114,11 +117,11 @@ Engine::Started Engine::StartPut(const PutWeightsOp& op, const Request& request,
   QUANTD_RETURN_IF_ERROR(Admit({signature.inputs, {}}, ops::Describe(op), request, caller));
   const auto start = [&](size_t number) -> Started {
     Device& device = *devices_[number];
+    QUANTD_RETURN_IF_ERROR(CheckRuns(op.weights.quantized.scheme, op.method, device));
     QUANTD_ASSIGN_OR_RETURN(auto lease, pool_->Join(caller.waker));
     QUANTD_ASSIGN_OR_RETURN(const std::shared_ptr<Weights> weights,
                             weights_->Prepare(number, {op.weights, device.driver().sizer()}));
     Plan plan({op, weights->layout}, pool_->slot_bytes(), device.driver().sizer(), caller.shared);
-    QUANTD_RETURN_IF_ERROR(CheckRuns(plan.program(), device));
     Room room(TermsFor(number), plan.held_bytes(), weights);
     // Only what can never fit is refused now, since these may turn out to be resident already.
     if (room.bytes() > device.memory().limit()) return device.Refusal(room.bytes());
@@ -165,7 +168,7 @@ Engine::Started Engine::StartPipeline(size_t number, const Program& program,
                                       const Signature& signature, Caller& caller,
                                       const std::shared_ptr<const Weights>& weights) {
   Device& device = *devices_[number];
-  QUANTD_RETURN_IF_ERROR(CheckRuns(program, device));
+  QUANTD_RETURN_IF_ERROR(CheckRuns(program.subject().scheme, program.method(), device));
   QUANTD_ASSIGN_OR_RETURN(auto lease, pool_->Join(caller.waker));
   Plan plan(program, pool_->slot_bytes(), device.driver().sizer(), caller.shared);
   Room room(TermsFor(number), plan.held_bytes());

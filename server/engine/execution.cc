@@ -5,8 +5,7 @@ namespace quantd::server {
 Report ReportFor(const Program& program, const Signature& signature, const std::string& device) {
   const QuantizedInfo& subject = program.subject();
   Report report{device, Name(subject.scheme), signature.outputs, Elements(subject.tensor.shape)};
-  if (!std::holds_alternative<NearestMethod>(program.method()))
-    report.method = Name(program.method());
+  if (program.method() != Method()) report.method = Name(program.method());
   report.rows = program.operands().rows;
   for (const Part& part : signature.inputs) report.input_bytes += part.bytes();
   for (const Part& part : signature.outputs) report.output_bytes += part.bytes();

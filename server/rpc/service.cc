@@ -59,10 +59,12 @@ void Service::Fill(v1::GetInfoResponse& info) const {
     entry.set_weights_used_bytes(engine_.weights().budget(i).used());
     entry.set_out_of_service(!device.in_service());
   }
-  for (const Scheme& scheme : format::AllSchemes()) info.add_schemes(std::string(Name(scheme)));
-  const bool has_all = engine_.devices().front()->driver().sizer().HasMethods();
+  const ops::Sizer& kernels = engine_.devices().front()->driver().sizer();
+  for (const Scheme& scheme : format::AllSchemes()) {
+    if (kernels.Has(scheme)) info.add_schemes(std::string(Name(scheme)));
+  }
   for (const Method& method : method::AllMethods()) {
-    if (has_all || method == Method()) info.add_methods(std::string(Name(method)));
+    if (kernels.HasMethods() || method == Method()) info.add_methods(std::string(Name(method)));
   }
   v1::Limits& limits = *info.mutable_limits();
   limits.set_max_message_bytes(wire::kMaxMessageBytes);

@@ -41,10 +41,6 @@ bool Program::JoinsWith(const Program& other) const {
 
 bool Program::computes() const { return runs_operation_ || weights_->packed_bytes > 0; }
 
-bool Program::RunsOn(const ops::Sizer& sizer) const {
-  return std::holds_alternative<NearestMethod>(method()) || sizer.HasMethods();
-}
-
 ops::Bindings Program::BindingsIn(const Memory& memory) const {
   ops::Bindings at;
   at.tables = memory.constants != nullptr ? memory.constants : constants_.data();

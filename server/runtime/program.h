@@ -57,7 +57,6 @@ class Program {
   // Whether there is anything to run.
   bool computes() const;
   const Method& method() const { return ops::MethodOf(operation_); }
-  bool RunsOn(const ops::Sizer& sizer) const;
   int64_t WorkspaceBytes(const ops::Sizer& sizer) const;
   int64_t ScratchBytes(const ops::Sizer& sizer, ops::Piece piece) const;
 

@@ -141,7 +141,8 @@ class Client:
     ) -> QuantizedTensor:
         """`method` says how codes are chosen. K is the tensor's last dimension.
 
-        "nearest" is the format's own rule. "search" takes an optional `importance` [K]. "gptq"
+        "nearest" is the format's own rule. "search" takes an optional `importance` [K], and so
+        does "nearest" for ggml's types. "gptq"
         takes the layer's `activations` [..., K], or their `hessian` [K, K] and count of `tokens`.
         With `signed_scales`, symmetric int4 may have negative scales.
 

@@ -14,13 +14,14 @@ _ROWS = 8
 
 
 def _split(joint: QuantizedTensor, heights: list[int]) -> list[QuantizedTensor]:
-    """Every part of int4 and affine has a row for each row, or for each eight."""
+    """Every part has a row for each row or for each eight, but for NVFP4's one scale."""
     tensors, top = [], 0
     for height in heights:
         parts = {}
         for name, part in joint.parts.items():
             step = 1 if len(part) == joint.shape[0] else _ROWS
-            parts[name] = part[top // step : -(-(top + height) // step)]
+            mine = slice(top // step, -(-(top + height) // step))
+            parts[name] = part if name == "global_scale" else part[mine]
         tensors.append(QuantizedTensor(joint.scheme, joint.dtype, (height, joint.shape[1]), parts))
         top += height
     return tensors

@@ -63,12 +63,15 @@ inline Task Choose(const QuantizeOp& op, const Operands& operands, Piece piece,
                    const format::Matrix& out, const Bindings& at) {
   if (std::holds_alternative<GptqMethod>(op.method)) return GptqTaskOf(op, out, at);
   const auto* search = std::get_if<SearchMethod>(&op.method);
-  if (search == nullptr) return QuantizeTask{out, at["values"]};
+  const bool ggml = GgmlTypeOf(op.info.scheme).has_value();
+  if (search == nullptr && !ggml) return QuantizeTask{out, at["values"]};
   method::Importance importance;
-  if (const int64_t cols = Cols(op.info.tensor.shape); search->importance && cols > 0) {
-    importance = {at["importance"], search->importance->dtype, cols,
+  const std::optional<Part> input = method::InputOf(op.method);
+  if (const int64_t cols = Cols(op.info.tensor.shape); input && cols > 0) {
+    importance = {at["importance"], input->tensor.dtype, cols,
                   piece.first * ValuesInUnit(op.info.tensor, operands) % cols};
   }
+  if (ggml) return GgmlTask{out, at["values"], importance, search != nullptr};
   return SearchTask{out, at["values"], importance, search->signed_scales.value_or(false)};
 }
 

@@ -16,6 +16,7 @@
 #include <variant>
 #include <vector>
 
+#include "quantd/format/ggml_type.h"
 #include "quantd/format/layout.h"
 #include "quantd/format/numeric.h"
 
@@ -270,9 +271,81 @@ struct Gptq8 {
   Layout Describe(const TensorInfo& tensor) const { return format::DescribeOne(*this, tensor); }
 };
 
+// One of ggml's types, as GGUF files hold it.
+template <GgmlType kType>
+struct Ggml {
+  static constexpr std::string_view kName = Name(kType);
+
+  bool operator==(const Ggml&) const = default;
+  void Fields(auto&& /*field*/) {}
+  void Check() const { format::CheckOne(*this); }
+  Layout Describe(const TensorInfo& tensor) const { return format::DescribeOne(*this, tensor); }
+};
+
+// NOLINTBEGIN(readability-identifier-naming): ggml's names
+using Q4_0 = Ggml<GgmlType::kQ4_0>;
+using Q4_1 = Ggml<GgmlType::kQ4_1>;
+using Q5_0 = Ggml<GgmlType::kQ5_0>;
+using Q5_1 = Ggml<GgmlType::kQ5_1>;
+using Q8_0 = Ggml<GgmlType::kQ8_0>;
+using Q2_K = Ggml<GgmlType::kQ2_K>;
+using Q3_K = Ggml<GgmlType::kQ3_K>;
+using Q4_K = Ggml<GgmlType::kQ4_K>;
+using Q5_K = Ggml<GgmlType::kQ5_K>;
+using Q6_K = Ggml<GgmlType::kQ6_K>;
+using Iq4_Nl = Ggml<GgmlType::kIq4_Nl>;
+using Iq4_Xs = Ggml<GgmlType::kIq4_Xs>;
+// NOLINTEND(readability-identifier-naming)
+
+// Whose layout and rounding a microscaled format has. Only MXFP4 has ggml's, and only NVFP4 has
+// ModelOpt's, which is read only.
+enum class MicroRecipe : uint8_t { kCompressedTensors, kMlx, kGgml, kModelOpt };
+constexpr auto Names(MicroRecipe /*tag*/) {
+  return std::array{"compressed_tensors", "mlx", "ggml", "modelopt"};
+}
+
+// Floats of 4 or 8 bits, with a power of two for each 32.
+template <int kCodeBits>
+struct Mxfp {
+  static constexpr std::string_view kName = kCodeBits == 4 ? "mxfp4" : "mxfp8";
+
+  MicroRecipe recipe = MicroRecipe::kCompressedTensors;
+
+  bool operator==(const Mxfp&) const = default;
+  void Fields(auto&& field) { field("recipe", recipe); }
+  void Check() const { format::CheckOne(*this); }
+  Layout Describe(const TensorInfo& tensor) const { return format::DescribeOne(*this, tensor); }
+};
+
+using Mxfp4 = Mxfp<4>;
+using Mxfp8 = Mxfp<8>;
+
+// Floats of 4 bits, with an e4m3 scale for each 16 and, except in MLX, one for the tensor.
+struct Nvfp4 {
+  static constexpr std::string_view kName = "nvfp4";
+
+  MicroRecipe recipe = MicroRecipe::kCompressedTensors;
+  // Quantize makes the tensor's scale for this magnitude, and not for its own greatest. So layers
+  // that an engine fuses can have the same.
+  std::optional<float> amax = {};
+
+  bool operator==(const Nvfp4&) const = default;
+  void Fields(auto&& field) {
+    field("recipe", recipe);
+    field("amax", amax);
+  }
+  void Check() const { format::CheckOne(*this); }
+  Layout Describe(const TensorInfo& tensor) const { return format::DescribeOne(*this, tensor); }
+};
+
 // Later releases add alternatives, so give a visitor a generic case.
 using Scheme = std::variant<Affine, Rowwise, Uint4, Blockwise8, Nf4, Fp4, Int8, Int8Product, Fp8,
-                            Int4, Gptq, Awq, W8, Gptq8>;
+                            Int4, Gptq, Awq, W8, Gptq8, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K,
+                            Q4_K, Q5_K, Q6_K, Iq4_Nl, Iq4_Xs, Mxfp4, Mxfp8, Nvfp4>;
+
+// Empty for a scheme that GGUF files cannot hold.
+std::optional<GgmlType> GgmlTypeOf(const Scheme& scheme);
+Scheme SchemeOf(GgmlType type);
 
 // A quantized tensor, without its bytes.
 struct QuantizedInfo {

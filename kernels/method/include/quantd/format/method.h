@@ -18,8 +18,11 @@ namespace quantd {
 struct NearestMethod {
   static constexpr std::string_view kName = "nearest";
 
+  // [K]: the mean square of each column's input. Only ggml's types have a rule that takes it.
+  std::optional<TensorInfo> importance = {};
+
   bool operator==(const NearestMethod&) const = default;
-  void Fields(auto&& /*field*/) {}
+  void Fields(auto&& field) { field("importance", importance); }
 };
 
 // Searches each group's scale and zero for the least squared error.
