@@ -7,17 +7,19 @@
 #include <string>
 #include <vector>
 
-#include "client/convert/dequantize.h"
-#include "client/convert/quantize.h"
+#include "client/convert/gguf/convert.h"
 
 namespace quantd::cli {
 
 using convert::DequantizeArgs;
-using convert::QuantizeArgs;
 using convert::Server;
 
 absl::Status Info(const Server& server);
 
+struct QuantizeArgs : convert::QuantizeArgs {
+  // For a GGUF file, but for the filters and the method.
+  convert::GgufRecipe gguf = {};
+};
 absl::Status Quantize(const Server& server, const QuantizeArgs& args);
 
 absl::Status Dequantize(const Server& server, const DequantizeArgs& args);
@@ -25,6 +27,9 @@ absl::Status Dequantize(const Server& server, const DequantizeArgs& args);
 struct CompareArgs {
   std::string in;
   std::vector<Scheme> schemes;
+  // For a GGUF file, in their place.
+  std::vector<convert::Mix> mixes;
+  std::string imatrix;
   // Each is tried with each scheme. With none, that is `nearest`.
   std::vector<Method> methods;
   convert::Filters filters;

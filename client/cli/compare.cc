@@ -61,19 +61,41 @@ void PrintTables(const std::vector<Trial>& trials, int64_t worst) {
   PrintTable("llrr", layers);
 }
 
+// Calls `attempt(scheme, method)` for each pair.
+template <class S, class F>
+absl::StatusOr<std::vector<Trial>> TryEach(const std::vector<S>& schemes,
+                                           const std::vector<Method>& methods, const F& attempt) {
+  std::vector<Trial> trials;
+  for (const S& scheme : schemes) {
+    for (const Method& method : methods.empty() ? std::vector<Method>(1) : methods) {
+      QUANTD_ASSIGN_OR_RETURN(trials.emplace_back(), attempt(scheme, method));
+    }
+  }
+  return trials;
+}
+
+absl::StatusOr<std::vector<Trial>> TryAll(const Server& server, const CompareArgs& args) {
+  Terminal terminal;
+  if (!args.mixes.empty()) {
+    QUANTD_ASSIGN_OR_RETURN(const auto model, convert::Gguf::Open(args.in));
+    return TryEach(args.mixes, args.methods, [&](const convert::Mix& mix, const Method& method) {
+      return TryGguf(
+          server, model,
+          {.mix = mix, .filters = args.filters, .method = method, .imatrix = args.imatrix},
+          args.jobs, terminal);
+    });
+  }
+  QUANTD_ASSIGN_OR_RETURN(const auto model, convert::Model::Open(args.in));
+  return TryEach(args.schemes, args.methods, [&](const Scheme& scheme, const Method& method) {
+    return Try(server, model, {.scheme = scheme, .filters = args.filters, .method = method},
+               args.jobs, terminal);
+  });
+}
+
 }  // namespace
 
 absl::Status Compare(const Server& server, const CompareArgs& args) {
-  QUANTD_ASSIGN_OR_RETURN(const auto model, convert::Model::Open(args.in));
-  Terminal terminal;
-  std::vector<Trial> trials;
-  for (const Scheme& scheme : args.schemes) {
-    for (const Method& method : args.methods.empty() ? std::vector<Method>(1) : args.methods) {
-      const convert::Recipe recipe{.scheme = scheme, .filters = args.filters, .method = method};
-      QUANTD_ASSIGN_OR_RETURN(trials.emplace_back(),
-                              convert::Try(server, model, recipe, args.jobs, terminal));
-    }
-  }
+  QUANTD_ASSIGN_OR_RETURN(const std::vector<Trial> trials, TryAll(server, args));
   args.json ? PrintJson(trials) : PrintTables(trials, args.worst);
   PrintWarnings(trials[0].warnings, args.json ? std::cerr : std::cout);
   return absl::OkStatus();

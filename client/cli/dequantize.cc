@@ -33,7 +33,8 @@ void PrintRestorations(const std::vector<convert::RestoredLayer>& jobs,
 absl::Status Dequantize(const Server& server, const DequantizeArgs& args) {
   Terminal terminal;
   QUANTD_ASSIGN_OR_RETURN(const convert::DequantizeReport report,
-                          convert::Dequantize(server, args, terminal));
+                          (convert::IsGguf(args.in) ? convert::DequantizeGguf
+                                                    : convert::Dequantize)(server, args, terminal));
   PrintRestorations(report.layers, report.time);
   PrintWritten(report.written, args.output);
   PrintWarnings(report.warnings);

@@ -18,17 +18,57 @@ namespace {
 // Enough to keep a GPU's bus busy. Each region takes the server some milliseconds to pin.
 constexpr int64_t kStagingBytes = 256 << 20;
 
+// What `parse` gives, with any FormatError as the flag's.
+template <class Parser>
+auto Parsed(const std::string& flag, const Parser& parse) {
+  try {
+    return parse();
+  } catch (const FormatError& error) {
+    throw CLI::ValidationError(flag, Printable(error.what()));
+  }
+}
+
 // An option that the format layer parses.
 template <class Target, class Parser>
 CLI::Option* AddParsed(CLI::App& command, const std::string& flag, Target& target, Parser parse,
                        const std::string& help) {
   const auto assign = [&target, flag, parse](const std::string& text) {
-    const auto value = Checked([&] { return parse(absl::AsciiStrToLower(text)); });
-    if (!value.ok())
-      throw CLI::ValidationError(flag, Printable(std::string(value.status().message())));
-    target = *value;
+    target = Parsed(flag, [&] { return parse(absl::AsciiStrToLower(text)); });
   };
   return command.add_option_function<std::string>(flag, assign, help);
+}
+
+// Calls `add` each time that it is given, once the options that were added before it are known.
+CLI::Option* AddRepeated(CLI::App& command, const std::string& flag,
+                         const std::function<void(const std::string&)>& add,
+                         const std::string& help) {
+  const auto add_all = [flag, add](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) Parsed(flag, [&] { add(text); });
+  };
+  return command.add_option_function<std::vector<std::string>>(flag, add_all, help)
+      ->allow_extra_args(false);
+}
+
+// For an input that is no GGUF file.
+Scheme SchemeFor(const std::string& in, const std::string& spec) {
+  const bool mix = Checked([&] { return convert::Mix::Named(spec); }).ok();
+  Require(!mix || ParseScheme(spec).ok(), spec, " is for a GGUF file, and ", in,
+          " is none; llama.cpp's convert_hf_to_gguf.py makes one");
+  return format::ParseSpec(spec);
+}
+
+// Refuses the option unless the input is a GGUF file, or with `gguf` false unless it is none.
+void RestrictTo(bool gguf, const std::string& in, CLI::Option* option) {
+  option->check([gguf, &in](const std::string& /*text*/) -> std::string {
+    if (convert::IsGguf(in) == gguf) return "";
+    return gguf ? "it is only for a GGUF file" : "it is not for a GGUF file";
+  });
+}
+
+void AddImatrix(CLI::App& command, const std::string& in, std::string& path) {
+  RestrictTo(true, in,
+             command.add_option("--imatrix", path, "For GGUF: importance from llama-imatrix")
+                 ->type_name("FILE"));
 }
 
 template <class Target>
@@ -77,43 +117,60 @@ void AddJobs(CLI::App& command, int& jobs) {
       ->capture_default_str();
 }
 
-void AddOutput(CLI::App& command, convert::OutputOptions& output) {
+void AddOutput(CLI::App& command, const std::string& in, convert::OutputOptions& output) {
   command.add_option("OUT", output.path, "The file or the directory to write")->required();
   command.add_flag("--dry-run", output.dry_run, "Show the plan and the size; needs no server");
   command.add_option("--shard-mib", output.shard_mib, "A directory's shards are cut at this size")
       ->check(CLI::Range(1, 1 << 24))
       ->capture_default_str();
+  RestrictTo(true, in,
+             command.add_flag("--keep-split", output.keep_split,
+                              "For GGUF: as many files as the input has"));
   AddJobs(command, output.jobs);
 }
 
 constexpr const char* kInputHelp =
-    "A safetensors file, a Hugging Face model's directory, or its id";
+    "A safetensors or GGUF file, a Hugging Face model's directory, or its id";
 
 void Define(CLI::App& command, QuantizeArgs& args) {
   command.add_option("IN", args.in, kInputHelp)->required();
-  AddOutput(command, args.output);
+  AddOutput(command, args.in, args.output);
   convert::Recipe& recipe = args.recipe;
-  AddScheme(command, recipe.scheme, "Such as affine:bits=4,group=64 or nf4")->required();
+  const auto set_scheme = [&args](const std::string& spec) {
+    if (convert::IsGguf(args.in)) {
+      args.gguf.mix = Parsed("--scheme", [&] { return convert::Mix::Named(spec); });
+    } else {
+      args.recipe.scheme = Parsed("--scheme", [&] { return SchemeFor(args.in, spec); });
+    }
+  };
+  command
+      .add_option_function<std::string>(
+          "--scheme", set_scheme, "Such as affine:bits=4,group=64 or nf4; for GGUF, such as Q4_K_M")
+      ->type_name("SPEC")
+      ->required();
   AddParsed(command, "--method", recipe.method, MethodNamed,
             "How codes are chosen: nearest, the default, or search")
       ->type_name("METHOD");
   AddSignedScales(command, [&recipe] { return std::span(&recipe.method, 1); });
-  const auto add_rule = [&recipe](const std::string& text) {
-    const auto rule = Checked([&] { return convert::Rule::Parse(text); });
-    if (!rule.ok())
-      throw CLI::ValidationError("--rule", Printable(std::string(rule.status().message())));
-    recipe.rules.push_back(*rule);
+  const auto add_rule = [&args](const std::string& text) {
+    convert::IsGguf(args.in) ? args.gguf.rules.push_back(convert::GgufRule::Parse(text))
+                             : args.recipe.rules.push_back(convert::Rule::Parse(text));
   };
-  command.add_option_function<std::string>("--rule", add_rule, "Another scheme for these tensors")
-      ->type_name("REGEX=SPEC")
-      ->trigger_on_parse();
+  AddRepeated(command, "--rule", add_rule, "Another scheme for these tensors")
+      ->type_name("REGEX=SPEC");
+  AddImatrix(command, args.in, args.gguf.imatrix);
+  RestrictTo(
+      true, args.in,
+      command.add_flag("--pure", args.gguf.pure, "For GGUF: one type for all tensors, and no mix"));
   const auto set_dynamic = [&recipe](const std::string& /*text*/) {
     recipe.dynamic_activations = true;
   };
-  command
-      .add_option_function<std::string>("--activations", set_dynamic,
-                                        "Have the engine quantize them too: W8A8, with fp8 or int8")
-      ->check(CLI::IsMember({"dynamic"}, CLI::ignore_case));
+  RestrictTo(false, args.in,
+             command
+                 .add_option_function<std::string>(
+                     "--activations", set_dynamic,
+                     "Have the engine quantize them too: W8A8, with fp8 or int8")
+                 ->check(CLI::IsMember({"dynamic"}, CLI::ignore_case)));
   AddFilters(command, recipe.filters);
   command.add_flag("--skip-error", args.skip_error, "Do not measure the error");
   command.add_option("--calibration", args.calibration, "Used by python -m quantd calibrate")
@@ -123,13 +180,14 @@ void Define(CLI::App& command, QuantizeArgs& args) {
 
 void Define(CLI::App& command, CompareArgs& args) {
   command.add_option("IN", args.in, kInputHelp)->required();
-  const auto parse = [&args](const std::string& spec) {
-    return args.schemes.emplace_back(format::ParseSpec(spec));
+  const auto add_scheme = [&args](const std::string& spec) {
+    convert::IsGguf(args.in) ? args.mixes.push_back(convert::Mix::Named(spec))
+                             : args.schemes.push_back(SchemeFor(args.in, spec));
   };
-  AddParsed(command, "--scheme", std::ignore, parse, "Give it once for each scheme")
+  AddRepeated(command, "--scheme", add_scheme, "Give it once for each scheme")
       ->type_name("SPEC")
-      ->trigger_on_parse()
       ->required();
+  AddImatrix(command, args.in, args.imatrix);
   const auto add_method = [&args](const std::string& name) {
     return args.methods.emplace_back(MethodNamed(name));
   };
@@ -148,9 +206,10 @@ void Define(CLI::App& command, CompareArgs& args) {
 
 void Define(CLI::App& command, DequantizeArgs& args) {
   command.add_option("IN", args.in, kInputHelp)->required();
-  AddOutput(command, args.output);
-  AddScheme(command, args.hints.scheme, kHintHelp);
-  AddDType(command, args.hints.dtype, "f32, f16 or bf16; by default the type that they had");
+  AddOutput(command, args.in, args.output);
+  RestrictTo(false, args.in, AddScheme(command, args.hints.scheme, kHintHelp));
+  AddDType(command, args.hints.dtype,
+           "f32, f16 or bf16; by default the type that they had, or for GGUF f32");
 }
 
 void Define(CLI::App& command, MatmulArgs& args) {

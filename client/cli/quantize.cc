@@ -40,7 +40,7 @@ void PrintLayers(const convert::QuantizeReport& report) {
                           layer.outlier_cols,           layer.error,         layer.time};
     table.push_back(outcome.ToRow(layer.name, FormatTensor(layer.tensor)));
     std::string& remark = table.back().back();
-    if (layer.transposed) remark = "transposed";
+    remark = layer.transposed ? "transposed" : remark + layer.type;
     if (layer.calibrated) remark += remark.empty() ? "calibrated" : ", calibrated";
     total.elements += outcome.elements;
     total.before += outcome.before;
@@ -60,8 +60,13 @@ void PrintLayers(const convert::QuantizeReport& report) {
 
 absl::Status Quantize(const Server& server, const QuantizeArgs& args) {
   Terminal terminal;
+  convert::GgufRecipe gguf = args.gguf;
+  gguf.filters = args.recipe.filters;
+  gguf.method = args.recipe.method;
   QUANTD_ASSIGN_OR_RETURN(const convert::QuantizeReport report,
-                          convert::Quantize(server, args, terminal));
+                          gguf.mix.name.empty()
+                              ? convert::Quantize(server, args, terminal)
+                              : convert::QuantizeGguf(server, args, gguf, terminal));
   PrintLayers(report);
   PrintWritten(report.written, args.output);
   PrintVerdicts(report.advice.verdicts);

@@ -1,5 +1,8 @@
-add_library(quantd_containers containers/atomic_file.cc containers/json.cc containers/safetensors.cc)
-target_link_libraries(quantd_containers PUBLIC quantd_client quantd_common nlohmann_json::nlohmann_json)
+add_library(quantd_containers
+  containers/atomic_file.cc containers/gguf.cc containers/gguf_writer.cc containers/imatrix.cc
+  containers/json.cc containers/mapped_file.cc containers/safetensors.cc)
+target_link_libraries(quantd_containers PUBLIC quantd_client quantd_common nlohmann_json::nlohmann_json
+                                        PRIVATE absl::str_format)
 
 # The table of model types goes into the program as one string.
 set(table ${CMAKE_CURRENT_SOURCE_DIR}/architectures/types.json)
@@ -15,7 +18,7 @@ target_link_libraries(quantd_architectures PUBLIC quantd_format PRIVATE absl::st
 add_library(quantd_conventions
   conventions/awq.cc conventions/bitsandbytes.cc conventions/checkpoint.cc
   conventions/compressed_tensors.cc conventions/convention.cc conventions/float_modules.cc
-  conventions/gptq.cc conventions/inspector.cc conventions/mlx.cc conventions/own.cc
+  conventions/gpt_oss.cc conventions/gptq.cc conventions/inspector.cc conventions/mlx.cc conventions/own.cc
   conventions/record.cc conventions/vllm.cc)
 target_link_libraries(quantd_conventions PUBLIC quantd_architectures quantd_containers PRIVATE re2::re2)
 
@@ -25,10 +28,11 @@ foreach(layer containers architectures conventions)
 endforeach()
 
 add_library(quantd_convert
-  advice.cc calibration.cc companions.cc compare.cc dequantize.cc directory.cc hub.cc measure.cc
-  model.cc output.cc quantize.cc regroup.cc restore.cc selection.cc value.cc)
-quantd_headers(quantd_convert *.h)
+  advice.cc calibration.cc companions.cc compare.cc dequantize.cc directory.cc global_scales.cc hub.cc measure.cc
+  model.cc output.cc quantize.cc regroup.cc restore.cc selection.cc value.cc
+  gguf/convert.cc gguf/mix.cc gguf/plan.cc)
+quantd_headers(quantd_convert *.h gguf/*.h)
 target_link_libraries(quantd_convert PUBLIC quantd_conventions
                                      PRIVATE absl::str_format OpenSSL::Crypto re2::re2)
 target_include_directories(quantd_convert SYSTEM PRIVATE ${QUANTD_XXHASH})
-quantd_unity(quantd_convert 8)
+quantd_unity(quantd_convert 10)

@@ -34,7 +34,8 @@ struct Matrices {
 
 }  // namespace
 
-absl::StatusOr<Calibration> Calibration::Open(const std::string& folder) {
+absl::StatusOr<std::unique_ptr<Calibration>> Calibration::Open(const std::string& folder) {
+  if (folder.empty()) return nullptr;
   Calibration calibration;
   calibration.folder_ = folder;
   QUANTD_ASSIGN_OR_RETURN(calibration.recipe_, ReadText(std::filesystem::path(folder) / "recipe"));
@@ -46,10 +47,10 @@ absl::StatusOr<Calibration> Calibration::Open(const std::string& folder) {
     calibration.parts_.merge(file.tensors);
     calibration.files_.push_back(std::move(file));
   }
-  return calibration;
+  return std::make_unique<Calibration>(std::move(calibration));
 }
 
-absl::Status Calibration::WritePlan(const Server& server, const Model& model,
+absl::Status Calibration::WritePlan(const Server& server, std::filesystem::perms source,
                                     const std::vector<Job>& jobs, bool finished,
                                     int at_once) const {
   std::vector<Json> tensors(jobs.size());
@@ -70,9 +71,8 @@ absl::Status Calibration::WritePlan(const Server& server, const Model& model,
   };
   QUANTD_RETURN_IF_ERROR(InParallel(jobs.size(), at_once, describe));
   const std::string text = Json{{"finished", finished}, {"tensors", tensors}}.dump();
-  QUANTD_ASSIGN_OR_RETURN(
-      const auto file,
-      AtomicFile::Create(std::filesystem::path(folder_) / "plan.json", model.permissions()));
+  QUANTD_ASSIGN_OR_RETURN(const auto file,
+                          AtomicFile::Create(std::filesystem::path(folder_) / "plan.json", source));
   QUANTD_RETURN_IF_ERROR(file->Write(0, AsBytes(text)));
   return file->Commit();
 }

@@ -14,13 +14,15 @@ namespace quantd::convert {
 
 class Calibration {
  public:
-  static absl::StatusOr<Calibration> Open(const std::string& folder);
+  // Null if `folder` is empty.
+  static absl::StatusOr<std::unique_ptr<Calibration>> Open(const std::string& folder);
 
   const std::string& recipe() const { return recipe_; }
 
   // `jobs` are read `at_once` at a time. `finished` is whether the output is complete already.
-  absl::Status WritePlan(const Server& server, const Model& model, const std::vector<Job>& jobs,
-                         bool finished, int at_once) const;
+  // See AtomicFile for `source`.
+  absl::Status WritePlan(const Server& server, std::filesystem::perms source,
+                         const std::vector<Job>& jobs, bool finished, int at_once) const;
 
   // Gives the sink a tensor's parts, and returns their bytes; or nothing, if they are not here.
   absl::StatusOr<std::optional<int64_t>> CopyParts(const QuantizedInfo& info, ByteView values,

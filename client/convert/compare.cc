@@ -26,43 +26,52 @@ class KeptParts : public PartStore {
 
 }  // namespace
 
+absl::Status Measure(const Server& server, const std::vector<Job>& jobs, int at_once,
+                     Observer& observer, Trial& trial) {
+  int64_t work = 0;
+  for (const Job& job : jobs) work += job.quantized_bytes;
+  const std::unique_ptr<Tracker> tracker = observer.Starts(work);
+  std::vector<Quantized> results(jobs.size());
+  QUANTD_RETURN_IF_ERROR(InParallel(jobs.size(), at_once, [&](size_t i) {
+    KeptParts parts;
+    const absl::StatusOr<Quantized> done = RunJob(server, jobs[i], true, parts, *tracker);
+    if (done.ok()) results[i] = *done;
+    Forget(jobs[i].values.tensor.bytes);
+    return Annotate(done.status(), jobs[i].key);
+  }));
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    if (i == 0 || jobs[i].key != jobs[i - 1].key) trial.layers.push_back({jobs[i].key});
+    for (TrialLayer* sum : {&trial.layers.back(), &trial.total}) {
+      sum->elements += Elements(jobs[i].original.shape);
+      sum->bytes += results[i].bytes;
+      sum->error.Add(results[i].error.value_or(Error()));
+    }
+  }
+  trial.model_bytes += trial.total.bytes;
+  std::ranges::stable_sort(trial.layers, std::greater(),
+                           [](const TrialLayer& layer) { return layer.error.relative(); });
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Trial> Try(const Server& server, const Model& model, const Recipe& recipe, int jobs,
                           Observer& observer) {
   QuantizedTensors quantized;
   QUANTD_ASSIGN_OR_RETURN(const PlainModel plain, ValuesToQuantize(server, model, quantized));
   QUANTD_ASSIGN_OR_RETURN(const Selection selection,
                           Select({model, plain.values, quantized}, recipe));
-  Trial trial{ToString(recipe.scheme), std::vector<TrialLayer>(selection.jobs.size()),
-              selection.left, selection.warnings, std::string(Name(recipe.method))};
+  Trial trial{ToString(recipe.scheme),
+              {},
+              selection.left,
+              selection.warnings,
+              std::string(Name(recipe.method))};
   if (selection.jobs.empty()) {
     return Invalid("no tensor of ", model.path, " can be quantized as ", trial.scheme,
                    "; `quantize --dry-run` says why");
   }
-  int64_t work = 0;
-  for (const Job& job : selection.jobs) work += job.quantized_bytes;
-  const std::unique_ptr<Tracker> tracker = observer.Starts(work);
-  const auto measure = [&](size_t i) {
-    const Job& job = selection.jobs[i];
-    KeptParts parts;
-    const absl::StatusOr<Quantized> done = RunJob(server, job, true, parts, *tracker);
-    if (done.ok())
-      trial.layers[i] = {job.key, Elements(job.original.shape), done->bytes,
-                         done->error.value_or(Error())};
-    Forget(job.values.tensor.bytes);
-    return Annotate(done.status(), job.key);
-  };
-  const absl::Status measured = InParallel(selection.jobs.size(), jobs, measure);
+  for (const auto& copy : selection.copies) trial.model_bytes += copy.second.tensor.size();
+  const absl::Status measured = Measure(server, selection.jobs, jobs, observer, trial);
   QUANTD_RETURN_IF_ERROR(model.CheckUnchanged());
   QUANTD_RETURN_IF_ERROR(measured);
-  for (const TrialLayer& layer : trial.layers) {
-    trial.total.elements += layer.elements;
-    trial.total.bytes += layer.bytes;
-    trial.total.error.Add(layer.error);
-  }
-  trial.model_bytes = trial.total.bytes;
-  for (const auto& copy : selection.copies) trial.model_bytes += copy.second.tensor.size();
-  std::ranges::stable_sort(trial.layers, std::greater(),
-                           [](const TrialLayer& layer) { return layer.error.relative(); });
   return trial;
 }
 

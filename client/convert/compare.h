@@ -24,6 +24,10 @@ struct Trial {
   int64_t model_bytes = 0;
 };
 
+// Adds the jobs to the trial. Those of one tensor, which follow each other, make one layer.
+absl::Status Measure(const Server& server, const std::vector<Job>& jobs, int at_once,
+                     Observer& observer, Trial& trial);
+
 // `jobs` tensors are measured at a time.
 absl::StatusOr<Trial> Try(const Server& server, const Model& model, const Recipe& recipe, int jobs,
                           Observer& observer);

@@ -91,7 +91,7 @@ absl::StatusOr<Quantized> OnServer(const Server& server, const Job& job, ByteVie
   const TensorInfo& tensor = job.op.info.tensor;
   QuantizeOp op = job.op;
   op.measure = measure && IsFloat(tensor.dtype) && *server.measures;
-  MemorySource source({{"values", values}});
+  MemorySource source({{"values", values}, {"importance", job.importance}});
   ErrorSplitter sink(parts);
   const absl::Time start = absl::Now();
   const auto run = [&] {

@@ -1,5 +1,7 @@
 #include "client/convert/output.h"
 
+#include <absl/strings/match.h>
+
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
@@ -144,6 +146,10 @@ absl::Status WriteShards(const Model& model, const Output& output, const std::ve
 
 absl::StatusOr<Written> Write(const Model& model, const Output& output,
                               const OutputOptions& options, Observer& observer) {
+  if (absl::EndsWithIgnoreCase(options.path, ".gguf")) {
+    return Invalid("only a GGUF file can become one, and ", model.path,
+                   " is none; llama.cpp's convert_hf_to_gguf.py makes one");
+  }
   if (model.config) return WriteDirectory(model, output, options, observer);
   Shard only{options.path};
   for (const Entry& entry : output.entries) only.entries.push_back(&entry);

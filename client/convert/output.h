@@ -50,6 +50,8 @@ struct OutputOptions {
   int jobs = std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 4, 8);
   int64_t shard_mib = 2048;
   bool dry_run = false;
+  // For a GGUF model that is split: as many files again, and not one.
+  bool keep_split = false;
 };
 
 // What was written, or in a dry run what would be.

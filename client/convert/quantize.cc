@@ -1,5 +1,6 @@
 #include "client/convert/quantize.h"
 
+#include "client/convert/global_scales.h"
 #include "common/status.h"
 
 namespace quantd::convert {
@@ -117,7 +118,7 @@ absl::StatusOr<QuantizeReport> Quantize(const Server& server, const QuantizeArgs
   QuantizedTensors quantized;
   QUANTD_ASSIGN_OR_RETURN(const PlainModel plain, ValuesToQuantize(server, model, quantized));
   const Input input{model, plain.values, quantized};
-  QUANTD_ASSIGN_OR_RETURN(const Selection selection, Select(input, args.recipe));
+  QUANTD_ASSIGN_OR_RETURN(Selection selection, Select(input, args.recipe));
   observer.Drops(plain.dropped);
   observer.Leaves(selection.left);
   QuantizeReport report;
@@ -125,10 +126,10 @@ absl::StatusOr<QuantizeReport> Quantize(const Server& server, const QuantizeArgs
   std::ranges::copy(plain.warnings, std::back_inserter(report.advice.warnings));
 
   Output output = PlanOutput(server, model, plain, selection);
-  std::unique_ptr<Calibration> calibration;
-  if (!args.calibration.empty()) {
-    QUANTD_ASSIGN_OR_RETURN(Calibration opened, Calibration::Open(args.calibration));
-    calibration = std::make_unique<Calibration>(std::move(opened));
+  QUANTD_ASSIGN_OR_RETURN(const std::unique_ptr<Calibration> calibration,
+                          Calibration::Open(args.calibration));
+  if (!args.output.dry_run || calibration != nullptr) {
+    QUANTD_RETURN_IF_ERROR(ShareGlobalScales(server, selection.jobs, args.output.jobs));
   }
   output.variant = VariantOf(args.recipe.method, calibration.get());
   if (!model.config) {
@@ -159,8 +160,8 @@ absl::StatusOr<QuantizeReport> Quantize(const Server& server, const QuantizeArgs
     const bool finished =
         report.written.resumed == report.written.shards &&
         std::filesystem::exists(std::filesystem::path(args.output.path) / kConfigName, ignored);
-    QUANTD_RETURN_IF_ERROR(
-        calibration->WritePlan(server, model, selection.jobs, finished, args.output.jobs));
+    QUANTD_RETURN_IF_ERROR(calibration->WritePlan(server, model.permissions(), selection.jobs,
+                                                  finished, args.output.jobs));
   }
   return report;
 }

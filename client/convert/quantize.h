@@ -29,6 +29,8 @@ struct QuantizedLayer {
   // Empty unless it was done in this run.
   std::optional<absl::Duration> time = {};
   bool calibrated = false;
+  // In a GGUF file.
+  std::string type = {};
 };
 
 struct QuantizeReport {

@@ -34,12 +34,8 @@ absl::StatusOr<Value> Dequantized(const Server& server, const Model& model,
                                   const StoredQuantized& stored, DType dtype,
                                   const std::shared_ptr<RestoredLayer>& layer) {
   QUANTD_ASSIGN_OR_RETURN(const QuantizedView retyped, Retyped(stored.view, dtype, nullptr));
-  const TensorInfo info = retyped.info.tensor;
-  Value value{StoredTensor::Of(info)};
-  std::ranges::copy_if(stored.keys, std::back_inserter(value.sources),
-                       [&](const std::string& key) { return model.shard_of.contains(key); });
-  value.shard = model.shard_of.at(value.sources.at(0));
-  value.stream = [&server, &stored, dtype, layer](const Calls& calls, Sink& sink) -> absl::Status {
+  const auto stream = [&server, &stored, dtype, layer](const Calls& calls,
+                                                       Sink& sink) -> absl::Status {
     const absl::Time start = absl::Now();
     std::vector<std::vector<float>> room;
     QUANTD_ASSIGN_OR_RETURN(const QuantizedView view, Retyped(stored.view, dtype, &room));
@@ -50,12 +46,10 @@ absl::StatusOr<Value> Dequantized(const Server& server, const Model& model,
     layer->time = absl::Now() - start;
     return absl::OkStatus();
   };
-  value.make = [stream = value.stream, info](const Calls& calls) -> absl::StatusOr<Loaded> {
-    std::vector<uint8_t> bytes(Bytes(info));
-    MemorySink sink({{"values", AsMutableBytes(bytes)}});
-    QUANTD_RETURN_IF_ERROR(stream(calls, sink));
-    return Loaded::Of(std::move(bytes));
-  };
+  Value value = Streamed(retyped.info.tensor, stream);
+  std::ranges::copy_if(stored.keys, std::back_inserter(value.sources),
+                       [&](const std::string& key) { return model.shard_of.contains(key); });
+  value.shard = model.shard_of.at(value.sources.at(0));
   return value;
 }
 
@@ -99,18 +93,18 @@ class Leftovers {
       plain_.dropped.push_back({key, why});
       return false;
     };
-    if (is({"input_scale", "input_scale_ub", "input_zero_point", "output_scale", "q_scale",
-            "k_scale", "v_scale"})) {
+    if (is({"input_scale", "input_scale_ub", "input_global_scale", "input_zero_point",
+            "output_scale", "q_scale", "k_scale", "v_scale"})) {
       return drop("a scale of activations");
     }
     if (leaf == "scales" && FoldScales(key, value))
       return drop("AWQ's scales of an activation, now part of the next layer");
     const auto owner = quantized_.find(weight);
-    const bool foreign = is({"weight_scale", "weight_scale_inv", "weight_packed", "qweight",
-                             "scales", "SCB", "absmax"}) ||
-                         absl::EndsWith(leaf, "_proj_scale_inv") ||
-                         absl::EndsWith(leaf, "_proj_scale") ||
-                         absl::EndsWith(leaf, "_proj_blocks");
+    const bool foreign =
+        is({"weight_scale", "weight_scale_2", "weight_global_scale", "weight_scale_inv",
+            "weight_packed", "qweight", "scales", "SCB", "absmax"}) ||
+        absl::EndsWith(leaf, "_proj_scale_inv") || absl::EndsWith(leaf, "_proj_scale") ||
+        absl::EndsWith(leaf, "_proj_blocks");
     if (foreign || (owner != quantized_.end() && leaf != "bias")) {
       return Invalid("'", key, "' belongs to a format that quantd cannot read");
     }
@@ -203,7 +197,8 @@ absl::StatusOr<PlainModel> Restore(const Server& server, const Model& model,
       if (!stored->typed) layer->tensor.dtype = model.config->dtype.value_or(info.tensor.dtype);
     }
     layer->tensor.dtype = dtype.value_or(layer->tensor.dtype);
-    if (transpose) std::ranges::reverse(layer->tensor.shape);
+    transpose |= stored->transposed;
+    if (transpose) std::swap(layer->tensor.shape.back(), layer->tensor.shape.end()[-2]);
     const absl::StatusOr<Value> value =
         Dequantized(server, model, *stored, layer->tensor.dtype, layer);
     QUANTD_RETURN_IF_ERROR(Annotate(value.status(), name));

@@ -1,61 +1,16 @@
 #include "client/convert/selection.h"
 
 #include <absl/strings/match.h>
-#include <re2/re2.h>
 
-#include <list>
 #include <set>
 
+#include "client/convert/patterns.h"
 #include "client/convert/regroup.h"
 #include "common/status.h"
 #include "kernels/method/inputs.h"
 
 namespace quantd::convert {
 namespace {
-
-// One flag's regular expressions.
-class Patterns {
- public:
-  static constexpr size_t kNone = SIZE_MAX;
-
-  explicit Patterns(const char* flag) : flag_(flag) {}
-
-  absl::Status Add(const std::string& source) {
-    const RE2& pattern = patterns_.emplace_back(source, RE2::Quiet);
-    unused_.insert(source);
-    return pattern.ok() ? absl::OkStatus()
-                        : Invalid(flag_, " is not a regular expression: ", pattern.error());
-  }
-
-  // The first that matches the value's name, or a name that it had in the plain model.
-  size_t Match(const std::string& name, const Value& value) {
-    size_t first = kNone;
-    size_t index = 0;
-    for (const RE2& pattern : patterns_) {
-      const auto matches = [&](const std::string& one) { return RE2::PartialMatch(one, pattern); };
-      if (matches(name) || std::ranges::any_of(value.origins, matches)) {
-        unused_.erase(pattern.pattern());
-        first = std::min(first, index);
-      }
-      ++index;
-    }
-    return first;
-  }
-
-  // A pattern that matches nothing is most likely mistyped.
-  std::vector<std::string> Complaints(const std::string& path) const {
-    std::vector<std::string> complaints;
-    complaints.reserve(unused_.size());
-    for (const std::string& source : unused_)
-      complaints.push_back(absl::StrCat(flag_, " '", source, "' matches no tensor of ", path));
-    return complaints;
-  }
-
- private:
-  const char* flag_;
-  std::list<RE2> patterns_;
-  std::set<std::string> unused_;
-};
 
 // Why a model's tensor is not a linear layer's weight that any loader takes quantized, or null.
 const char* ReasonToLeave(TensorRole role) {
@@ -155,9 +110,9 @@ class Chooser {
     Choice choice{key,
                   value,
                   {},
-                  include_.Match(key, value) != Patterns::kNone,
-                  exclude_.Match(key, value) != Patterns::kNone,
-                  rules_.Match(key, value)};
+                  include_.Match(key, value.origins) != Patterns::kNone,
+                  exclude_.Match(key, value.origins) != Patterns::kNone,
+                  rules_.Match(key, value.origins)};
     if (architecture_ == nullptr) return choice;
     choice.layer = architecture_->LayerOf(key, value.tensor.shape);
     // Experts that were stacked for the loader are in no table of transformers'.
@@ -229,6 +184,7 @@ class Chooser {
       job.op.info = convention_.ForModel(job.op.info);
       job.values = Rearranged(choice.value, job.transposed, job.op.info.tensor.dtype);
     }
+    job.group = choice.group;
     QUANTD_ASSIGN_OR_RETURN(const Signature signature, Describe(job.op));
     for (const Part& part : signature.outputs) job.quantized_bytes += part.bytes();
     return job;

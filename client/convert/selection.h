@@ -45,6 +45,10 @@ struct Job {
   QuantizeOp op;
   // An upper bound, if a part is ragged.
   int64_t quantized_bytes = 0;
+  // If the method takes it.
+  ByteView importance = {};
+  // Of the layers that an engine fuses with it, or empty.
+  std::string group = {};
 };
 
 struct Selection {

@@ -90,6 +90,17 @@ absl::StatusOr<Loaded> SharedValue::Read(const Calls& calls) {
   return loaded;
 }
 
+Value Streamed(const TensorInfo& info,
+               const std::function<absl::Status(const Calls&, Sink&)>& stream) {
+  const auto make = [stream, info](const Calls& calls) -> absl::StatusOr<Loaded> {
+    std::vector<uint8_t> bytes(Bytes(info));
+    MemorySink sink({{"values", AsMutableBytes(bytes)}});
+    QUANTD_RETURN_IF_ERROR(stream(calls, sink));
+    return Loaded::Of(std::move(bytes));
+  };
+  return {.tensor = StoredTensor::Of(info), .make = make, .stream = stream};
+}
+
 Value Gathered(const TensorInfo& info, const std::vector<Copy>& copies) {
   Value value{StoredTensor::Of(info), copies.at(0).from->value().shard};
   std::set<const SharedValue*> seen;
@@ -106,12 +117,16 @@ Value Gathered(const TensorInfo& info, const std::vector<Copy>& copies) {
 Value Rearranged(const Value& value, bool transpose, DType dtype) {
   TensorInfo info = InfoOf(value);
   if (!transpose && dtype == info.dtype) return value;
-  const int64_t rows = Rows(info.shape);
+  const int64_t rows = transpose ? info.shape.end()[-2] : Rows(info.shape);
   const int64_t cols = Cols(info.shape);
-  if (transpose) std::ranges::reverse(info.shape);
-  const Window plain{0, cols};
-  return Gathered({dtype, info.shape}, {{std::make_shared<SharedValue>(value), plain,
-                                         transpose ? Window{0, 1, rows} : plain, rows, cols}});
+  if (transpose) std::swap(info.shape.back(), info.shape.end()[-2]);
+  const auto shared = std::make_shared<SharedValue>(value);
+  std::vector<Copy> copies;
+  for (int64_t at = 0; copies.empty() || at < Elements(info.shape); at += rows * cols) {
+    const Window plain{at, cols};
+    copies.push_back({shared, plain, transpose ? Window{at, 1, rows} : plain, rows, cols});
+  }
+  return Gathered({dtype, info.shape}, copies);
 }
 
 Value DividedByColumn(const Value& matrix, std::vector<float> divisors) {

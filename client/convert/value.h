@@ -72,11 +72,15 @@ struct Copy {
   int64_t cols = 0;
 };
 
+// A value that `stream` gives as the part "values".
+Value Streamed(const TensorInfo& info,
+               const std::function<absl::Status(const Calls&, Sink&)>& stream);
+
 // These are for floats only. To make one fails if a finite value does not fit the new type.
 
 // The copies must fill it.
 Value Gathered(const TensorInfo& info, const std::vector<Copy>& copies);
-// Only a matrix can be transposed.
+// To transpose is to swap the last two dimensions.
 Value Rearranged(const Value& value, bool transpose, DType dtype);
 // Each column of a matrix, divided by its entry of `divisors`.
 Value DividedByColumn(const Value& matrix, std::vector<float> divisors);

@@ -14,9 +14,9 @@ import trials
 from generate import TABLE, quiet, write_table
 
 
-def try_type(quantctl: list[str], model_type: str) -> list[trials.Trial]:
+def try_type(quantctl: list[str], schemes: dict[str, int], model_type: str) -> list[trials.Trial]:
     quiet()
-    return list(trials.trials(model_type, quantctl))
+    return list(trials.trials(model_type, quantctl, schemes))
 
 
 def main() -> None:
@@ -25,10 +25,14 @@ def main() -> None:
     parser.add_argument("types", nargs="*", help="by default all")
     parser.add_argument("--quantctl", default="build/bin/quantctl")
     parser.add_argument("--log", type=Path, default="build/trials.jsonl", help="gets every trial")
+    about = "only those schemes, for types that have been through the others"
+    parser.add_argument("--microscaled", action="store_true", help=about)
     arguments = parser.parse_args()
     table = json.loads(TABLE.read_text())
     tried = []
-    work = functools.partial(try_type, [arguments.quantctl, "--server", arguments.server])
+    schemes = trials.MICROSCALED if arguments.microscaled else trials.SCHEMES
+    quantctl = [arguments.quantctl, "--server", arguments.server]
+    work = functools.partial(try_type, quantctl, schemes)
     with (
         multiprocessing.get_context("spawn").Pool(maxtasksperchild=60) as pool,
         arguments.log.open("a") as log,

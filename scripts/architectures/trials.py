@@ -29,6 +29,12 @@ SCHEMES = {
     "w8": 8,
     "affine:bits=8": 8,
 }
+MICROSCALED = {
+    f"{name}{recipe}": bits
+    for recipe in ("", ":recipe=mlx")
+    for name, bits in (("nvfp4", 4), ("mxfp4", 4), ("mxfp8", 8))
+}
+SCHEMES |= MICROSCALED
 # The output error that rounding explains. Beyond it, a model has to agree with its own plain copy,
 # as it does when rounding has only changed a choice of experts.
 _ROUNDING = {4: 0.4, 8: 0.1}
@@ -49,6 +55,10 @@ class Trial:
 
     def good(self) -> bool:
         return not self.fault and self.said != "Does not load" and self.share > 0.5
+
+
+def _for_mlx(scheme: str) -> bool:
+    return scheme.startswith("affine") or scheme.endswith("mlx")
 
 
 def _fault(expected: _verify.Reference, folder: Path, bits: int, quantctl: Sequence[Any]) -> str:
@@ -84,7 +94,9 @@ def _linear_weights(model: Any) -> int:
     )
 
 
-def trials(model_type: str, quantctl: Sequence[Any]) -> Iterator[Trial]:
+def trials(
+    model_type: str, quantctl: Sequence[Any], schemes: dict[str, int] = SCHEMES
+) -> Iterator[Trial]:
     """`quantctl` is the command, with its server."""
     model = tiny.build(model_type)
     with tempfile.TemporaryDirectory() as name:
@@ -96,8 +108,8 @@ def trials(model_type: str, quantctl: Sequence[Any]) -> Iterator[Trial]:
             # Its settings are like none of mlx-lm's models.
             originals[True] = originals[False]
         references: dict[bool, _verify.Reference] = {}
-        for number, (scheme, bits) in enumerate(SCHEMES.items()):
-            mlx, out = scheme.startswith("affine"), Path(name, str(number))
+        for number, (scheme, bits) in enumerate(schemes.items()):
+            mlx, out = _for_mlx(scheme), Path(name, str(number))
             command = [*quantctl, "quantize", originals[mlx], out, "--scheme", scheme, "--force"]
             done = subprocess.run([*command, "--skip-error"], capture_output=True, text=True)
             if done.returncode != 0:
@@ -141,11 +153,12 @@ def summary(results: list[list[Trial]]) -> str:
 
 def record(results: list[Trial], entry: dict[str, Any]) -> None:
     """Brings a type's entry in the table up to date. One whose original does not run is untried."""
-    own = [one for one in results if not one.scheme.startswith("affine")]
+    own = [one for one in results if not _for_mlx(one.scheme)]
     entry.pop("tried", None)
+    entry.pop("tried_microscaled", None)
     if not own or any(one.fault.startswith(NO_ORIGINAL) for one in own):
         return
-    entry["tried"] = True
+    entry["tried"] = entry["tried_microscaled"] = True
     for one in own:
         name = one.scheme.partition(":")[0]
         key = one.scheme if name == "fp8" else name

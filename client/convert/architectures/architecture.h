@@ -109,6 +109,8 @@ struct TypeFacts {
   // The sets of sibling layers that vLLM fuses.
   std::optional<std::vector<std::set<std::string>>> vllm_fuses;
   bool vllm_tried = false;
+  // Whether MXFP4, MXFP8 and NVFP4 have been run too, in transformers and mlx-lm.
+  bool tried_microscaled = false;
 };
 
 // A key, taken apart.

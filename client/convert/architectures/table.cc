@@ -70,6 +70,7 @@ TypeFacts ReadType(const json& entry) {
   TypeFacts facts;
   facts.prefix = entry.value("prefix", "");
   facts.tried = entry.value("tried", false);
+  facts.tried_microscaled = entry.value("tried_microscaled", false);
   facts.init_reads_weights = entry.value("init_reads_weights", false);
   facts.cuts = ReadRegroupings(entry.value("cuts", json::object()));
   facts.must_cut = entry.value("must_cut", false);

@@ -1,17 +1,10 @@
 #include "client/convert/containers/safetensors.h"
 
-#include <absl/cleanup/cleanup.h>
 #include <absl/strings/ascii.h>
-#include <absl/strings/match.h>
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 
 #include "client/convert/containers/json.h"
-#include "common/files.h"
 #include "common/status.h"
 
 namespace quantd::convert {
@@ -33,21 +26,6 @@ int64_t BitsOf(const std::string& dtype) {
       {"F64", 64},    {"C64", 64}};
   const auto found = kBits.find(dtype);
   return found == kBits.end() ? 0 : found->second;
-}
-
-// What people hand over in the belief that it is a safetensors file.
-const char* Impostor(absl::string_view content) {
-  if (content.empty()) return "it is empty";
-  if (absl::StartsWith(content, "version https://git-lfs")) {
-    return "it is a Git LFS pointer; fetch the real file with `git lfs pull`";
-  }
-  if (absl::StartsWith(content, "GGUF")) return "it is a GGUF file";
-  if (absl::StartsWith(content, "PK\x03\x04") || absl::StartsWith(content, "\x80\x02")) {
-    return "it is a PyTorch pickle or a zip archive";
-  }
-  if (absl::StartsWith(content, "\x93NUMPY")) return "it is a NumPy file";
-  if (absl::StartsWith(content, "<")) return "it is a web page";
-  return "it does not start with a header";
 }
 
 Shape CountsOf(const json& list, const char* field) {
@@ -104,7 +82,7 @@ void CheckDisjoint(const SafetensorsFile& file) {
 void Parse(ByteView content, SafetensorsFile& file) {
   const absl::string_view text(reinterpret_cast<const char*>(content.data()), content.size());
   const uint64_t length = text.size() > 8 ? format::LoadAligned<uint64_t>(text.data()) : UINT64_MAX;
-  Require(length <= kMaxHeaderBytes, "not a safetensors file: ", Impostor(text));
+  Require(length <= kMaxHeaderBytes, "not a safetensors file: ", Impostor(content));
   Require(length <= text.size() - 8, "the header needs ", length + 8, " bytes of ", text.size(),
           ": the file is truncated");
   const json header = ParseHeader(text.substr(8, length));
@@ -136,39 +114,10 @@ std::optional<TensorInfo> StoredTensor::info() const {
 }
 
 absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::string& path) {
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) return FileError("open", path);
-  const absl::Cleanup closer = [descriptor] { close(descriptor); };
-  struct stat status{};
-  if (fstat(descriptor, &status) != 0) return FileError("open", path);
-  if (!S_ISREG(status.st_mode)) {
-    return Invalid("'", path, "' is ",
-                   S_ISDIR(status.st_mode) ? "a directory" : "a pipe or a device",
-                   ", not a safetensors file");
-  }
-  SafetensorsFile file{path, {}, {}, nullptr, status};
-  const auto size = static_cast<size_t>(status.st_size);
-  if (size > 0) {
-    void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
-    if (address == MAP_FAILED) return FileError("map", path);
-    file.mapping.reset(address, [size](void* mapped) { munmap(mapped, size); });
-  }
-  const ByteView content(static_cast<const uint8_t*>(file.mapping.get()), size);
-  QUANTD_RETURN_IF_ERROR(Annotate(Checked([&] { Parse(content, file); }), path));
+  QUANTD_ASSIGN_OR_RETURN(MappedFile mapped, MappedFile::Open(path, "a safetensors file"));
+  SafetensorsFile file{std::move(mapped), {}, {}};
+  QUANTD_RETURN_IF_ERROR(Annotate(Checked([&] { Parse(file.content(), file); }), path));
   return file;
-}
-
-absl::Status SafetensorsFile::CheckUnchanged() const {
-  struct stat now{};
-  if (stat(path.c_str(), &now) != 0 || now.st_ino != status.st_ino) return absl::OkStatus();
-  const auto marks = [](const struct stat& of) {
-    return std::tie(of.st_size, of.st_mtim.tv_sec, of.st_mtim.tv_nsec, of.st_ctim.tv_sec,
-                    of.st_ctim.tv_nsec);
-  };
-  if (marks(now) == marks(status)) return absl::OkStatus();
-  return absl::AbortedError(absl::StrCat("the input '", path, "' was ",
-                                         now.st_size < status.st_size ? "truncated" : "changed",
-                                         " while it was being read"));
 }
 
 const StoredTensor* SafetensorsFile::Find(const std::string& key) const {

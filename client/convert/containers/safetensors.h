@@ -2,7 +2,6 @@
 #pragma once
 
 #include <absl/status/statusor.h>
-#include <sys/stat.h>
 
 #include <cstdint>
 #include <map>
@@ -12,6 +11,7 @@
 #include <vector>
 
 #include "client/convert/containers/atomic_file.h"
+#include "client/convert/containers/mapped_file.h"
 #include "quantd/client.h"
 
 namespace quantd::convert {
@@ -32,22 +32,11 @@ struct StoredTensor {
   int64_t size() const;
 };
 
-// A file mapped into memory. Its tensors' bytes last as long as it, or a copy of it, does.
-struct SafetensorsFile {
-  std::string path;
+struct SafetensorsFile : MappedFile {
   Metadata metadata;
   std::map<std::string, StoredTensor> tensors;
-  std::shared_ptr<const void> mapping;
-  // As it was when it was opened.
-  struct stat status = {};
 
   static absl::StatusOr<SafetensorsFile> Open(const std::string& path);
-
-  // Fails if someone has written to it since. A file that was put in its place changes nothing.
-  absl::Status CheckUnchanged() const;
-  std::filesystem::perms permissions() const {
-    return static_cast<std::filesystem::perms>(status.st_mode & 0777);
-  }
 
   // Null if there is none.
   const StoredTensor* Find(const std::string& key) const;

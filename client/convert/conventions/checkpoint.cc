@@ -11,7 +11,8 @@ namespace {
 auto Conventions() {
   return std::array{&BitsandbytesConvention(), &CompressedTensorsConvention(),
                     &GptqConvention(),         &AwqConvention(),
-                    &MlxConvention(),          &OwnConvention()};
+                    &MlxConvention(),          &GptOssConvention(),
+                    &OwnConvention()};
 }
 
 // Other libraries keep codes as other types, and bitsandbytes' Triton backend pads its arrays.
@@ -36,7 +37,8 @@ absl::StatusOr<StoredQuantized> Load(const SafetensorsFile& file, const std::str
   for (const auto& [part, key] : found.renamed) keys.parts[part] = key;
 
   const auto loose = std::make_shared<LooseParts>(std::move(found.made));
-  StoredQuantized stored{{found.info, {}}, found.unused, found.caveat, loose, found.typed};
+  StoredQuantized stored{{found.info, {}}, found.unused,    found.caveat, loose,
+                         found.typed,      found.transposed};
   for (const Part& part : signature.inputs) {
     if (loose->contains(part.name)) {
       stored.view.parts[part.name] = loose->at(part.name);

@@ -38,6 +38,8 @@ struct StoredQuantized {
   std::shared_ptr<const LooseParts> loose;
   // Whether the file says which type the values had. If not, the view has one that fits.
   bool typed = true;
+  // Whether a plain model has its last two dimensions the other way round.
+  bool transposed = false;
 };
 
 // Fails unless the quantization settings beside the file, if it has any, are all understood.

@@ -1,5 +1,5 @@
-// compressed-tensors: int4, FP8 and int8, as transformers and vLLM load them. The FP8 files of
-// other libraries differ only in their configs, and are read here too.
+// compressed-tensors: int4, FP8, int8 and the microscaled formats, as transformers and vLLM load
+// them. Other libraries' FP8 files and ModelOpt's NVFP4 differ little, and are read here too.
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <re2/re2.h>
@@ -62,9 +62,24 @@ Recognized ReadW8(const Inspector& file, const std::string& name) {
   return found;
 }
 
+// `key` has the codes. The values' type is not recorded, and compressed-tensors takes it for bf16.
+Recognized ReadMicro(const Inspector& file, const std::string& name, const std::string& key) {
+  const TensorInfo codes = file.Get(key).info;
+  const bool bytes = codes.dtype == DType::kF8E4M3;
+  Scheme scheme = bytes ? Scheme(Mxfp8{}) : Mxfp4{};
+  if (file.TypeOf(name + "_scale") == "F8_E4M3") {
+    scheme = Nvfp4{name == key ? MicroRecipe::kModelOpt : MicroRecipe::kCompressedTensors};
+  }
+  return {
+      .info = {scheme, {DType::kBF16, WithCols(codes.shape, Cols(codes.shape) * (bytes ? 1 : 2))}},
+      .typed = false};
+}
+
 void RequireReadable(const Json& section) {
-  const std::vector<Json> formats = {"pack-quantized",  "float-quantized", "int-quantized",
-                                     "naive-quantized", "mixed-precision", "dense"};
+  const std::vector<Json> formats = {
+      "pack-quantized",       "float-quantized",      "int-quantized",
+      "naive-quantized",      "mixed-precision",      "dense",
+      "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"};
   RequireSetting(section, "format", formats);
   RequireSetting(Member(section, "sparsity_config"), "format", {"dense"});
   const Json& transforms = Member(section, "transform_config");
@@ -73,23 +88,24 @@ void RequireReadable(const Json& section) {
   for (const Json& group : Member(section, "config_groups")) {
     RequireSetting(group, "format", formats);
     const Json& weights = Member(group, "weights");
-    RequireSetting(
-        weights, "num_bits",
-        Member(weights, "type") == "float" ? std::vector<Json>{8} : std::vector<Json>{4, 8});
-    RequireSetting(weights, "strategy", {"tensor", "channel", "group", "block"});
+    RequireSetting(weights, "num_bits", {4, 8});
+    RequireSetting(weights, "strategy", {"tensor", "channel", "group", "block", "tensor_group"});
     RequireSetting(weights, "block_structure", {Json::array({128, 128}), "128x128"});
   }
 }
 
 const char* FormatOf(const Scheme& scheme) {
   if (IsAnyOf<Int4>(scheme)) return "pack-quantized";
+  if (IsAnyOf<Nvfp4>(scheme)) return "nvfp4-pack-quantized";
+  if (IsAnyOf<Mxfp4>(scheme)) return "mxfp4-pack-quantized";
+  if (IsAnyOf<Mxfp8>(scheme)) return "mxfp8-quantized";
   return IsAnyOf<Fp8>(scheme) ? "float-quantized" : "int-quantized";
 }
 
 OrderedJson Arguments(const Scheme& scheme, const char* strategy) {
   const auto* int4 = std::get_if<Int4>(&scheme);
-  return {{"num_bits", int4 != nullptr ? 4 : 8},
-          {"type", IsAnyOf<Fp8>(scheme) ? "float" : "int"},
+  return {{"num_bits", IsAnyOf<Int4, Mxfp4, Nvfp4>(scheme) ? 4 : 8},
+          {"type", IsAnyOf<Int4, W8>(scheme) ? "int" : "float"},
           {"symmetric", int4 == nullptr || int4->symmetric},
           {"strategy", strategy}};
 }
@@ -101,6 +117,11 @@ OrderedJson WeightArguments(const Scheme& scheme) {
   } else if (const auto* fp8 = std::get_if<Fp8>(&scheme)) {
     weights["strategy"] = Names(fp8->scale).at(static_cast<size_t>(fp8->scale));
     if (fp8->scale == Fp8::Scale::kBlock) weights["block_structure"] = {128, 128};
+  } else if (IsAnyOf<Nvfp4>(scheme)) {
+    weights.update(
+        {{"strategy", "tensor_group"}, {"group_size", 16}, {"scale_dtype", "torch.float8_e4m3fn"}});
+  } else if (IsAnyOf<Mxfp4, Mxfp8>(scheme)) {
+    weights.update({{"strategy", "group"}, {"group_size", 32}, {"scale_dtype", "torch.uint8"}});
   }
   return weights;
 }
@@ -138,7 +159,7 @@ OrderedJson Groups(const Export& model) {
   }
   OrderedJson all;
   for (const auto& [scheme, targets] : groups) {
-    const bool dynamic = model.dynamic_activations && !IsAnyOf<Int4>(scheme);
+    const bool dynamic = model.dynamic_activations && IsAnyOf<Fp8, W8>(scheme);
     all[absl::StrCat("group_", all.size())] = {
         {"targets", targets},
         {"weights", WeightArguments(scheme)},
@@ -214,13 +235,21 @@ std::string TransformersFault(const Export& model) {
 
 class CompressedTensorsFiles : public Convention {
  public:
-  bool Defines(const Scheme& scheme) const override { return IsAnyOf<Int4, Fp8, W8>(scheme); }
+  bool Defines(const Scheme& scheme) const override {
+    const std::optional<MicroRecipe> recipe = MicroRecipeOf(scheme);
+    return IsAnyOf<Int4, Fp8, W8>(scheme) || recipe == MicroRecipe::kCompressedTensors ||
+           recipe == MicroRecipe::kModelOpt;
+  }
 
   void Rename(const std::string& name, const QuantizedInfo& info, Keys& keys) const override {
     keys.parts["scales"] = name + "_scale";
+    const bool modelopt = MicroRecipeOf(info.scheme) == MicroRecipe::kModelOpt;
+    if (IsAnyOf<Nvfp4>(info.scheme))
+      keys.parts["global_scale"] = name + (modelopt ? "_scale_2" : "_global_scale");
+    if (IsAnyOf<Int4, Mxfp4, Nvfp4>(info.scheme) && !modelopt)
+      keys.parts["codes"] = name + "_packed";
     const auto* int4 = std::get_if<Int4>(&info.scheme);
     if (int4 == nullptr) return;
-    keys.parts["codes"] = name + "_packed";
     if (!int4->symmetric) keys.parts["zeros"] = name + "_zero_point";
     if (int4->g_idx) keys.parts["g_idx"] = name + "_g_idx";
     keys.constants[name + "_shape"] = Constant(DType::kI64, {2}, info.tensor.shape);
@@ -232,11 +261,16 @@ class CompressedTensorsFiles : public Convention {
     if (file.Has(name + "_scale") && (name != key || type == "I8" || type == "F8_E4M3"))
       return name;
     if (type == "F8_E4M3" && file.Has(key + "_scale_inv")) return key;
+    if (type == "U8" && file.Has(key + "_scale") && file.Has(key + "_scale_2")) return key;
     return std::nullopt;
   }
 
   Recognized Read(const Inspector& file, const std::string& name,
                   const std::string& key) const override {
+    if (file.TypeOf(key) == "U8" ||
+        (file.Has(name + "_scale") && file.TypeOf(name + "_scale") == "U8")) {
+      return ReadMicro(file, name, key);
+    }
     if (name != key) return ReadPacked(file, name);
     return file.TypeOf(key) == "I8" ? ReadW8(file, name) : ReadFloat8(file, name);
   }
@@ -249,7 +283,7 @@ class CompressedTensorsFiles : public Convention {
       RequireSetting(section, "weight_block_size", {Json::array({128, 128})});
       RequireSetting(section, "fmt", {"e4m3"});
     } else if (section.contains("quant_algo")) {
-      RequireSetting(section, "quant_algo", {"FP8", "FP8_PER_CHANNEL_PER_TOKEN"});
+      RequireSetting(section, "quant_algo", {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4"});
     } else {
       return false;
     }

@@ -8,13 +8,36 @@
 namespace quantd::convert {
 
 absl::Status Convention::CheckExportable(const Scheme& scheme) const {
-  return Invalid("no library loads a model in ", std::string(Name(scheme)),
-                 "; use nf4, fp4, int8, affine, int4, fp8 or w8, or convert a single file");
+  return Invalid(
+      "no library loads a model in ", std::string(Name(scheme)),
+      GgmlTypeOf(scheme)
+          ? " from a directory; quantize a GGUF file, which llama.cpp's convert_hf_to_gguf.py makes"
+          : "; use nf4, fp4, int8, affine, int4, fp8, w8, nvfp4, mxfp4 or mxfp8, or convert a "
+            "single file");
 }
 
 std::span<const Regrouping> Convention::Regroupings(const Architecture& architecture) const {
   if (architecture.facts == nullptr || !architecture.facts->must_cut) return {};
   return architecture.facts->cuts;
+}
+
+std::optional<MicroRecipe> MicroRecipeOf(const Scheme& scheme) {
+  if (const auto* mxfp4 = std::get_if<Mxfp4>(&scheme)) return mxfp4->recipe;
+  if (const auto* mxfp8 = std::get_if<Mxfp8>(&scheme)) return mxfp8->recipe;
+  const auto* nvfp4 = std::get_if<Nvfp4>(&scheme);
+  return nvfp4 != nullptr ? std::optional(nvfp4->recipe) : std::nullopt;
+}
+
+Verdict UnlessMicroUntried(const Export& model, Verdict verdict) {
+  const auto micro = [](const ExportedTensor& one) {
+    return MicroRecipeOf(*one.scheme).has_value();
+  };
+  if (verdict.outcome != Verdict::Outcome::kLoads || model.architecture.facts->tried_microscaled ||
+      model.FindQuantized(micro) == nullptr) {
+    return verdict;
+  }
+  return {verdict.engine, Verdict::Outcome::kUntried,
+          "no model of this type has been run in a microscaled format"};
 }
 
 Verdict TransformersVerdict(const Export& model) {
@@ -35,7 +58,7 @@ Verdict TransformersVerdict(const Export& model) {
             absl::StrCat("its ", model.architecture.model_type, " is not known to have ",
                          odd->module())};
   }
-  return {"transformers"};
+  return UnlessMicroUntried(model, {"transformers"});
 }
 
 std::string Sibling(const std::string& name, const std::string& leaf) {

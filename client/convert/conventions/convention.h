@@ -40,6 +40,8 @@ struct Recognized {
   LooseParts made = {};
   // Whether the file says which type the values had.
   bool typed = true;
+  // Whether a plain model has its last two dimensions the other way round.
+  bool transposed = false;
 };
 
 // One tensor of a model that is being exported.
@@ -82,6 +84,12 @@ struct Verdict {
   // Unless it loads.
   std::string reason = {};
 };
+
+// Empty for a scheme that is not microscaled.
+std::optional<MicroRecipe> MicroRecipeOf(const Scheme& scheme);
+
+// Says so if the export is microscaled, and no model of its type has been run like that.
+Verdict UnlessMicroUntried(const Export& model, Verdict verdict);
 
 // What transformers does with an export in which nothing else is wrong.
 Verdict TransformersVerdict(const Export& model);
@@ -166,6 +174,8 @@ const Convention& BitsandbytesConvention();
 const Convention& CompressedTensorsConvention();
 const Convention& GptqConvention();
 const Convention& MlxConvention();
+// gpt-oss's MXFP4, which is only read.
+const Convention& GptOssConvention();
 // For the schemes that no library keeps in files.
 const Convention& OwnConvention();
 

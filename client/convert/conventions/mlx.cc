@@ -1,4 +1,4 @@
-// MLX: affine codes, as mlx-lm loads them.
+// MLX: affine and microscaled codes, as mlx-lm loads them.
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/strip.h>
@@ -8,13 +8,25 @@
 namespace quantd::convert {
 namespace {
 
+// The words of codes for each scale tell the modes apart. MLX takes the values' type for bf16.
+Recognized ReadMlxMicro(const Shape& codes, const Shape& scales) {
+  const int64_t words = Cols(codes) / std::max<int64_t>(Cols(scales), 1);
+  const Scheme scheme = words == 2   ? Scheme(Nvfp4{MicroRecipe::kMlx})
+                        : words == 4 ? Scheme(Mxfp4{MicroRecipe::kMlx})
+                                     : Mxfp8{MicroRecipe::kMlx};
+  return {.info = {scheme, {DType::kBF16, WithCols(scales, Cols(scales) * (words == 2 ? 16 : 32))}},
+          .typed = false};
+}
+
 class MlxFiles : public Convention {
  public:
-  bool Defines(const Scheme& scheme) const override { return IsAnyOf<Affine>(scheme); }
+  bool Defines(const Scheme& scheme) const override {
+    return IsAnyOf<Affine>(scheme) || MicroRecipeOf(scheme) == MicroRecipe::kMlx;
+  }
 
-  void Rename(const std::string& name, const QuantizedInfo& /*info*/, Keys& keys) const override {
+  void Rename(const std::string& name, const QuantizedInfo& info, Keys& keys) const override {
     keys.parts["scales"] = Sibling(name, "scales");
-    keys.parts["biases"] = Sibling(name, "biases");
+    if (IsAnyOf<Affine>(info.scheme)) keys.parts["biases"] = Sibling(name, "biases");
   }
 
   std::optional<std::string> Marks(const Inspector& file, const std::string& key) const override {
@@ -24,22 +36,22 @@ class MlxFiles : public Convention {
 
   Recognized Read(const Inspector& file, const std::string& name,
                   const std::string& /*key*/) const override {
+    const TensorInfo scales = file.Get(Sibling(name, "scales")).info;
+    if (scales.dtype == DType::kU8) return ReadMlxMicro(file.Get(name).info.shape, scales.shape);
     const Affine* hint = file.Hint<Affine>();
     const Json& all = file.Config();
     // A model may give a layer settings of its own.
     const Json& own = Member(all, std::string(absl::StripSuffix(name, ".weight")));
     Json config = Json::object();
-    for (const char* key : {"mode", "bits", "group_size"}) {
+    for (const char* key : {"bits", "group_size"}) {
       const Json& settings = own.contains(key) ? own : all;
       if (settings.contains(key)) config[key] = settings[key];
     }
-    Require(config.value("mode", "affine") == "affine", "only MLX's affine mode can be read");
     const Affine scheme =
         hint != nullptr ? *hint : Affine{config.value("bits", 0), config.value("group_size", 0)};
     Require(scheme.bits != 0, "an MLX file does not record its bits and group size; give them as ",
             "--scheme affine:bits=B,group=G");
     format::Check(scheme);
-    const TensorInfo scales = file.Get(Sibling(name, "scales")).info;
     return {{scheme, {scales.dtype, WithCols(scales.shape, Cols(scales.shape) * scheme.group)}}};
   }
 
@@ -58,8 +70,11 @@ class MlxFiles : public Convention {
   const char* Framework() const override { return "mlx"; }
 
   bool Understands(const Json& section) const override {
-    return !section.contains("quant_method") && section.contains("bits") &&
-           section.contains("group_size");
+    if (section.contains("quant_method") || !section.contains("bits") ||
+        !section.contains("group_size"))
+      return false;
+    RequireSetting(section, "mode", {"affine", "mxfp4", "mxfp8", "nvfp4"});
+    return true;
   }
 
   const char* ReasonToLeave(const Architecture& architecture, const Layer& layer,
@@ -118,7 +133,7 @@ class MlxFiles : public Convention {
                    [](const ExportedTensor& one) { return !one.layer.known; })) {
       mlx = {"mlx-lm", kUntried, "it is not known to have " + odd->module()};
     }
-    return {mlx,
+    return {UnlessMicroUntried(model, mlx),
             {"transformers", kFails, "it does not read MLX's format"},
             {"vLLM", kFails, "it does not read MLX's format"}};
   }
@@ -130,6 +145,11 @@ class MlxFiles : public Convention {
   }
 
   static OrderedJson Settings(const Scheme& scheme) {
+    if (MicroRecipeOf(scheme)) {
+      return {{"group_size", IsAnyOf<Nvfp4>(scheme) ? 16 : 32},
+              {"bits", IsAnyOf<Mxfp8>(scheme) ? 8 : 4},
+              {"mode", Name(scheme)}};
+    }
     const auto& affine = std::get<Affine>(scheme);
     return {{"group_size", affine.group}, {"bits", affine.bits}, {"mode", "affine"}};
   }

@@ -8,7 +8,7 @@ namespace {
 // Why it cannot load one quantized layer, or null.
 const char* VllmFault(const Export& model, const ExportedTensor& tensor, const Scheme& scheme) {
   if (tensor.layer.role == TensorRole::kConv1d) return "it takes no quantized Conv1D";
-  if (IsAnyOf<Int4>(scheme)) return nullptr;
+  if (IsAnyOf<Int4>(scheme) || MicroRecipeOf(scheme)) return nullptr;
   const bool blocks = scheme == Scheme(Fp8{Fp8::Scale::kBlock});
   if (blocks && (tensor.shape[0] % 128 != 0 || tensor.shape[1] % 128 != 0)) {
     return "blocks of 128 do not divide a layer's widths";

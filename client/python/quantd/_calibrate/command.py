@@ -53,8 +53,17 @@ def _samples(directory: Path, arguments: argparse.Namespace) -> text.Samples:
     return text.read(arguments.text, tokenizer, arguments.samples, min(arguments.length, most))
 
 
+def _head_size(directory: Path) -> int | None:
+    whole = transformers.AutoConfig.from_pretrained(directory, trust_remote_code=False)
+    config = whole.get_text_config()
+    heads = getattr(config, "num_attention_heads", None)
+    return getattr(config, "head_dim", None) or (config.hidden_size // heads if heads else None)
+
+
 def _load(directory: Path, plan: Plan) -> Any:
-    """In the weights' own type, whatever the config says, so that their values stay the same."""
+    """In the planned weights' type, whatever the config says, so that their values are those."""
+    if not plan.tensors:
+        raise ValueError("the scheme quantizes no tensor")
     dtype = collections.Counter(tensor["dtype"] for tensor in plan.tensors).most_common(1)[0][0]
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         directory,
@@ -109,12 +118,13 @@ def run(arguments: argparse.Namespace) -> None:
         digest = hashlib.sha256(json.dumps(samples.calibration).encode()).hexdigest()
         recipe = json.dumps({"version": _VERSION, "flags": flags, "tokens": digest})
         flags += options.other_flags(arguments)
-        with Folder(directory, arguments.out, arguments.quantctl, flags, recipe) as folder:
+        source = arguments.like or directory
+        with Folder(source, arguments.out, arguments.quantctl, flags, recipe) as folder:
             planned = folder.plan()
             if planned["finished"]:
                 print(f"{arguments.out} is this calibration already.")
                 return
-            plan = Plan(planned["tensors"])
+            plan = Plan(planned["tensors"], _head_size(directory) if arguments.like else None)
             solver = Solver(client, arguments.signed_scales, plan.repeated)
             quality = _calibrate(
                 Walk(_load(directory, plan), plan, solver, folder, device), samples
@@ -122,6 +132,7 @@ def run(arguments: argparse.Namespace) -> None:
             if not solver.done:
                 raise ValueError(
                     "the model's blocks have none of the tensors that would be quantized"
+                    + (f"; is {source} made from this model?" if arguments.like else "")
                 )
             folder.write_output()
     for warning in solver.warnings():

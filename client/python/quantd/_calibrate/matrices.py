@@ -16,8 +16,16 @@ class Matrix(NamedTuple):
     key: str
     scheme: str
     dtype: torch.dtype
-    # Of the block's weights, as the converter has it.
+    # Of the block's weights, as the converter has it, but for the order of its rows.
     view: torch.Tensor
+    # The view's row for each of the converter's, if they differ.
+    order: torch.Tensor | None = None
+
+    def as_stored(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows if self.order is None else rows[self.order]
+
+    def as_viewed(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows if self.order is None else rows[self.order.argsort()]
 
 
 def _views(parameter: torch.Tensor) -> Iterator[list[torch.Tensor]]:
@@ -30,10 +38,14 @@ def _views(parameter: torch.Tensor) -> Iterator[list[torch.Tensor]]:
 
 
 class Plan:
-    """`tensors` are those of the converter's plan.json."""
+    """`tensors` are those of the converter's plan.json.
 
-    def __init__(self, tensors: list[dict[str, Any]]) -> None:
+    A GGUF file can have the two halves of each head's rows interleaved. `head` is its size.
+    """
+
+    def __init__(self, tensors: list[dict[str, Any]], head: int | None = None) -> None:
         self.tensors = tensors
+        self._head = head
         self._dtypes: dict[tuple[int, ...], set[str]] = {}
         self._by_hash: dict[tuple[str, tuple[int, ...]], tuple[dict[str, Any], str]] = {}
         for tensor in tensors:
@@ -59,10 +71,18 @@ class Plan:
         shape = tuple(view.shape)
         for name in sorted(self._dtypes.get(shape, ())):
             dtype = getattr(torch, name)
-            values = view.to(dtype).cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
-            if known := self._by_hash.get((hashlib.sha256(values).hexdigest(), shape)):
-                tensor, key = known
-                yield Matrix(tensor["name"], key, tensor["scheme"], dtype, view)
+            for order in self._orders(len(view)):
+                rows = view if order is None else view[order]
+                values = rows.to(dtype).cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+                if known := self._by_hash.get((hashlib.sha256(values).hexdigest(), shape)):
+                    tensor, key = known
+                    yield Matrix(tensor["name"], key, tensor["scheme"], dtype, view, order)
+                    break
+
+    def _orders(self, rows: int) -> Iterator[torch.Tensor | None]:
+        yield None
+        if self._head and self._head % 2 == 0 and rows % self._head == 0:
+            yield torch.arange(rows).view(-1, 2, self._head // 2).transpose(1, 2).flatten()
 
     def without(self, keys: set[str]) -> list[str]:
         """The names of the tensors that have a matrix whose key is not among these."""

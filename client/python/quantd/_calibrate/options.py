@@ -23,8 +23,10 @@ def _positive(text: str) -> int:
 def define(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a model's directory, or its id on the Hugging Face hub")
-    add("out", metavar="OUT", type=Path, help="the directory to write")
+    add("out", metavar="OUT", type=Path, help="the directory to write, or with --like the file")
     add("--scheme", metavar="SPEC", required=True, help="such as int4:group=64,symmetric=false")
+    about = "the model's unquantized GGUF file. OUT is then that file, in a mix such as Q4_K_M"
+    add("--like", metavar="F16.gguf", type=Path, help=about)
     about = 'UTF-8: plain text, or JSON lines that each have "messages" or "text"'
     add("--text", metavar="FILE", type=Path, required=True, help=about)
     add("--samples", type=_positive, default=128, help="the most to take (default: %(default)s)")

@@ -46,7 +46,7 @@ class Solver:
             texts = [str(one.message) for one in caught if one.category is QuantdWarning]
             for matrix, tensor in zip(group, tensors, strict=True):
                 parts |= {
-                    f"{matrix.key}/{name}": part.cpu().clone()
+                    f"{matrix.key}/{name}": matrix.as_stored(part.cpu().clone())
                     for name, part in tensor.parts.items()
                 }
                 for text in texts if moments else [_UNSEEN]:
@@ -57,7 +57,7 @@ class Solver:
         scheme, signed = group[0].scheme, self._signed_scales
         weights = [matrix.view for matrix in group]
         weights = [w.to(group[0].dtype) for w in (moments.fitted(weights) if moments else weights)]
-        if moments and scheme.partition(":")[0] in ("int4", "affine"):
+        if moments and scheme.partition(":")[0] not in ("nf4", "fp4", "fp8"):
             return self._client.quantize_layers(
                 weights,
                 scheme,
@@ -83,7 +83,7 @@ class Solver:
         for matrix in matrices:
             dtype, shape = short_name(matrix.dtype, matrix.name), tuple(matrix.view.shape)
             tensor = QuantizedTensor(matrix.scheme, dtype, shape, by_key[matrix.key])
-            matrix.view.copy_(self._client.dequantize(tensor))
+            matrix.view.copy_(matrix.as_viewed(self._client.dequantize(tensor)))
         self.done.update(by_key)
 
     def warnings(self) -> list[str]:
