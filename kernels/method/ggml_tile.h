@@ -44,7 +44,11 @@ class GgmlTile {
     Load();
     Weigh();
     FitSpans();
-    for (int lane = 0; lane < kLanes; lane += layout_.spans()) Nest(lane);
+    d_ = search_.scales;
+    dmin_ = search_.offsets;
+    s_.fill(1);
+    t_.fill(1);
+    for (int lane = 0; lane < kLanes && layout_.nested(); lane += layout_.spans()) Nest(lane);
     if (layout_.levels == Levels::kEven) {
       if (layout_.nested() || rule_.refines) Settle<Levels::kEven>();
     } else if (layout_.levels == Levels::kIq4) {
@@ -52,6 +56,7 @@ class GgmlTile {
     } else {
       Settle<Levels::kFp4>();
     }
+    Finish();
   }
 
   QUANTD_HD int blocks() const { return lanes_ / layout_.spans(); }
@@ -61,22 +66,12 @@ class GgmlTile {
     const int first = index * spans;
     block.d = d_[first];
     block.dmin = dmin_[first];
-    bool sound = format::IsFinite(format::RoundTo<format::F16>(block.d)) &&
-                 format::IsFinite(format::RoundTo<format::F16>(block.dmin));
     for (int span = 0; span < spans; ++span) {
-      const int lane = first + span;
-      // Beyond that no scale can hold a value, and the searches' sums can overflow.
-      sound = sound && fabsf(peaks_[lane]) < 0x1p29F && format::IsFinite(search_.scales[lane]);
-      block.scales[span] = static_cast<int>(s_[lane]) + layout_.scale_zero;
-      block.scales[spans + span] = static_cast<int>(t_[lane]);
-      for (int i = 0; i < layout_.span; ++i) {
-        block.codes[span * layout_.span + i] =
-            static_cast<int>(search_.codes[i][lane]) + layout_.zero;
+      block.scales[span] = static_cast<int>(s_[first + span]) + layout_.scale_zero;
+      block.scales[spans + span] = static_cast<int>(t_[first + span]);
+      for (int word = 0; word < layout_.span / 4; ++word) {
+        memcpy(&block.codes[span * layout_.span + 4 * word], &words_[word][first + span], 4);
       }
-    }
-    if (!sound && layout_.levels != Levels::kFp4) {
-      problem_.fault->Report(format::Fault::Kind::kScaleOverflow,
-                             problem_.origin + start_ + index * layout_.values);
     }
   }
 
@@ -173,24 +168,50 @@ class GgmlTile {
       search_.offsets[j] = -lows[j];
       gains[j] = InverseOrZero(search_.scales[j]);
     }
+    const int offset = bytes ? 0 : layout_.zero;
+    const int top_code = layout_.top_code();
+    const float lift = bytes ? 0x1.fffffep-2F : zero + 0.5F;
+    const uint32_t sign = bytes ? format::kSignBit : 0;
     for (int i = 0; i < layout_.span; ++i) {
       for (int j = 0; j < kLanes; ++j) {
         const float y = (search_.values[i][j] - lows[j]) * gains[j];
-        const float raised = y + (bytes ? copysignf(0x1.fffffep-2F, y) : zero + 0.5F);
+        const float raised = y + format::BitCast<float>(format::BitCast<uint32_t>(lift) |
+                                                        (format::BitCast<uint32_t>(y) & sign));
         // A scale can be too small to invert, but is then stored as 0.
-        const auto code = static_cast<float>(static_cast<int>(fabsf(raised) < 256 ? raised : 0));
-        search_.codes[i][j] = bytes ? code : Min(code, top) - zero;
+        const int code =
+            static_cast<int>(Clamp(raised, -256, 256)) & (fabsf(raised) < 256 ? -1 : 0);
+        search_.codes[i][j] = static_cast<float>(Min(code, top_code) - offset);
       }
     }
   }
 
+  // Leaves each lane's codes as they are stored, four to a word, and reports what cannot be stored.
+  QUANTD_HD void Finish() {
+    const int zero = layout_.zero;
+    for (int word = 0; word < layout_.span / 4; ++word) {
+      for (int j = 0; j < kLanes; ++j) {
+        uint32_t four = 0;
+        for (int i = 0; i < 4; ++i)
+          four |= static_cast<uint32_t>(static_cast<int>(search_.codes[4 * word + i][j]) + zero)
+                  << (8 * i);
+        words_[word][j] = four;
+      }
+    }
+    if (layout_.levels == Levels::kFp4) return;
+    int unsound = kLanes;
+    for (int j = 0; j < kLanes; ++j) {
+      // Beyond 2^29 no scale can hold a value, and the searches' sums can overflow.
+      const bool sound = (fabsf(d_[j]) < 65520) & (fabsf(dmin_[j]) < 65520) &
+                         (fabsf(peaks_[j]) < 0x1p29F) & format::IsFinite(search_.scales[j]);
+      unsound = Min(unsound, sound ? kLanes : j);
+    }
+    if (unsound >= lanes_) return;
+    problem_.fault->Report(format::Fault::Kind::kScaleOverflow,
+                           problem_.origin + start_ + unsound / layout_.spans() * layout_.values);
+  }
+
   // Sets `d_`, `dmin_`, `s_` and `t_` for the block that starts at this lane.
   QUANTD_HD void Nest(int first) {
-    d_[first] = search_.scales[first];
-    dmin_[first] = search_.offsets[first];
-    s_[first] = t_[first] = 1;
-    if (!layout_.nested()) return;
-    dmin_[first] = 0;
     for (int side = 0; side < (layout_.has_offsets() ? 2 : 1); ++side) {
       SpanSearch<1> scales;
       scales.size = layout_.spans();
@@ -206,7 +227,6 @@ class GgmlTile {
       for (int span = 0; span < scales.size; ++span) {
         (side == 0 ? d_ : dmin_)[first + span] = scales.scales[0];
         (side == 0 ? s_ : t_)[first + span] = scales.codes[span][0];
-        if (!layout_.has_offsets()) dmin_[first + span] = t_[first + span] = 0;
       }
     }
   }
@@ -348,6 +368,7 @@ class GgmlTile {
   Lanes dmin_;
   Lanes s_;
   Lanes t_;
+  std::array<std::array<uint32_t, kLanes>, 8> words_;
   SpanSearch<kLanes> search_;
 };
 

@@ -50,25 +50,29 @@ struct SearchMicroGroups {
     for (int lane = 0; lane < kLanes; ++lane) trials[lane] = scales.Decode(byte_of(lane));
     const float norm = 1 / Max(amax, 0x1p-120F);
     const float largest = scales.dtype == DType::kF16 ? 65504.0F : 0x1.fep127F;
+    Lanes inverses;
+    for (int lane = 0; lane < kLanes; ++lane) inverses[lane] = Level{trials[lane]}.inverse();
     Lanes errors = {};
     for (int i = 0; i < size; ++i) {
+      const float magnitude = fabsf(x[i]);
+      const float weight = weights[i];
       QUANTD_LANES
       for (int lane = 0; lane < kLanes; ++lane) {
-        const uint32_t code = Encode<kBits>(trials[lane] == 0 ? 0 : x[i] / trials[lane]);
+        const float y = Min(magnitude * inverses[lane], kBits == 4 ? 6.0F : 448.0F);
         const float value =
-            (kBits == 4 ? format::DecodeE2M1(code) : format::DecodeE4M3(code)) * trials[lane];
-        const float miss = (x[i] - value) * norm;
-        errors[lane] += fabsf(value) <= largest ? weights[i] * miss * miss : INFINITY;
+            format::RoundToGrid<kBits == 4 ? 1 : 3, kBits == 4 ? 0 : -6>(y) * trials[lane];
+        const float miss = (magnitude - value) * norm;
+        errors[lane] += weight * miss * miss + (value <= largest ? 0 : INFINITY);
       }
     }
     const int best = LeastLane(errors);
     scales.bytes[group] = byte_of(best);
     const float scale = trials[best] == 0 ? INFINITY : trials[best];
     uint8_t* out = codes + group * size * kBits / 8;
-    for (int i = 0; i < size * kBits / 8; ++i) {
-      out[i] = kBits == 8 ? Encode<8>(x[i] / scale)
-                          : Encode<4>(x[2 * i] / scale) | Encode<4>(x[2 * i + 1] / scale) << 4;
-    }
+    std::array<uint32_t, 32> chosen;
+    for (int i = 0; i < size; ++i) chosen[i] = Encode<kBits>(x[i] / scale);
+    for (int i = 0; i < size * kBits / 8; ++i)
+      out[i] = kBits == 8 ? chosen[i] : chosen[2 * i] | chosen[2 * i + 1] << 4;
   }
 };
 

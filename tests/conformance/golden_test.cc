@@ -280,5 +280,50 @@ TEST_P(GoldenTest, WritesCompressedTensors) {
   }
 }
 
+using BlockGoldenTest = GoldenTest;
+QUANTD_ON_BACKENDS(BlockGoldenTest, "cpu");
+
+TEST_P(BlockGoldenTest, Ggml) {
+  Golden::ForEach("gguf", 13, [&](const Golden& golden) {
+    const auto name = golden.Param<std::string>("type");
+    const Scheme scheme = Spec(name == "MXFP4" ? "mxfp4:recipe=ggml" : name);
+    ExpectDequantizes(golden, ExpectQuantizes(golden, "x", scheme, {{"codes", "blocks"}}));
+    if (!golden.Has("importance")) return;
+    const TensorView importance = golden["importance"];
+    const QuantizedTensor weighted = Must(client().QuantizeWith(
+        golden["x"], scheme, {NearestMethod{importance.info}, importance.data}));
+    EXPECT_TRUE(SameBytes(weighted.parts.at("codes"), golden["blocks_imatrix"].data));
+    ExpectDequantizes(golden, weighted, "dq_imatrix");
+  });
+}
+
+TEST_P(BlockGoldenTest, CompressedTensors) {
+  Golden::ForEach("ct_microscaled", 11, [&](const Golden& golden) {
+    KeyMap keys = {{"codes", golden.Has("weight") ? "weight" : "weight_packed"},
+                   {"scales", "weight_scale"}};
+    if (golden.Has("weight_global_scale")) keys["global_scale"] = "weight_global_scale";
+    const Scheme scheme = Spec(golden.Param<std::string>("mode"));
+    ExpectDequantizes(golden, ExpectQuantizes(golden, "w", scheme, keys));
+    ExpectDequantizes(golden, Recognized(golden).view);
+  });
+}
+
+TEST_P(BlockGoldenTest, Mlx) {
+  const KeyMap keys = {{"codes", "wq"}, {"scales", "scales"}};
+  const auto scheme_of = [](const Golden& golden) {
+    return Spec(golden.Param<std::string>("mode") + ":recipe=mlx");
+  };
+  Golden::ForEach("mlx_fp", 9, [&](const Golden& golden) {
+    ExpectDequantizes(golden, ExpectQuantizes(golden, "w", scheme_of(golden), keys));
+  });
+  Golden::ForEach("mlx_fp_matmul", 6, [&](const Golden& golden) {
+    const Shape groups = golden["scales"].info.shape;
+    const TensorInfo weights{golden.dtype(),
+                             {groups[0], groups[1] * golden.Param<int>("group_size")}};
+    ExpectMultiplies(golden, golden.Parts(scheme_of(golden), weights, keys),
+                     golden.Param<bool>("transpose"));
+  });
+}
+
 }  // namespace
 }  // namespace quantd::test

@@ -17,8 +17,8 @@ struct Truth {
   const char* other_test = nullptr;
 };
 
-const std::map<std::string_view, Truth>& Truths() {
-  static const std::map<std::string_view, Truth> kTruths = {
+std::map<std::string_view, Truth> Truths() {
+  std::map<std::string_view, Truth> truths = {
       {"affine", {"mlx_affine"}},
       {"rowwise", {"rowwise"}},
       {"uint4", {"uint4", "Uint4LosesNothing"}},
@@ -32,8 +32,11 @@ const std::map<std::string_view, Truth>& Truths() {
       {"gptq", {"gptq", "ReadOnlyPackingsOfGaussianData"}},
       {"w8", {"ct_int8"}},
       {"gptq8", {"gptq8", "ReadOnlyPackingsOfGaussianData"}},
-      {"awq", {"awq", "ReadOnlyPackingsOfGaussianData"}}};
-  return kTruths;
+      {"awq", {"awq", "ReadOnlyPackingsOfGaussianData"}},
+      {"mxfp8", {"ct_microscaled"}},
+      {"nvfp4", {"ct_microscaled"}}};
+  for (const GgmlTypeInfo& info : kGgmlTypes) truths[info.name] = {"gguf"};
+  return truths;
 }
 
 constexpr int64_t kTruthRows = 256;
@@ -64,23 +67,33 @@ double RangeError(int64_t count, int bits) {
   return ranges.at(count) / ((1 << bits) - 1) / std::sqrt(12);
 }
 
-// Each value goes to the nearest entry of the library's table, scaled by a.
-double TableError(int64_t count, const char* name) {
-  std::vector<float> table;
-  Golden::ForEach("bnb_tables", 1, [&](const Golden& golden) { table = ValuesOf(golden[name]); });
+// Each value goes to the nearest entry of the table, scaled by `scale_for(a)`.
+template <class F>
+double TableError(int64_t count, std::vector<float> table, const F& scale_for) {
   std::ranges::sort(table);
   return std::sqrt(OverLargest(count, [&](double a) {
+    const double scale = scale_for(a);
     constexpr int kPoints = 2000;
     double sum = 0;
     for (int i = 0; i < kPoints; ++i) {
-      const double y = (i + 0.5) / kPoints * 2 - 1;
+      const double x = ((i + 0.5) / kPoints * 2 - 1) * a;
+      const double y = x / scale;
       const auto above = std::lower_bound(table.begin() + 1, table.end() - 1, y);
-      const double miss = std::min(std::abs(*above - y), std::abs(y - above[-1])) * a;
-      sum += miss * miss * Density(y * a) * 2 * a / kPoints;
+      const double miss = std::min(std::abs(*above - y), std::abs(y - above[-1])) * scale;
+      sum += miss * miss * Density(x) * 2 * a / kPoints;
     }
     return sum;
   }));
 }
+
+// With one of bitsandbytes' tables.
+double TableError(int64_t count, const char* name) {
+  std::vector<float> table;
+  Golden::ForEach("bnb_tables", 1, [&](const Golden& golden) { table = ValuesOf(golden[name]); });
+  return TableError(count, table, std::identity());
+}
+
+std::vector<float> E2M1() { return {-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6}; }
 
 double Predicted(const Affine& scheme) { return RangeError(scheme.group, scheme.bits); }
 double Predicted(const Rowwise& scheme) { return RangeError(kTruthCols, scheme.bits); }
@@ -94,6 +107,47 @@ double Predicted(const Fp8& /*scheme*/) { return std::sqrt(3 / (8 * std::numbers
 double Predicted(const Int4& scheme) {
   const int64_t count = scheme.group == -1 ? kTruthCols : scheme.group;
   return scheme.symmetric ? UniformError(count, 15) : RangeError(count, 4);
+}
+// The scale is the greatest power of two that brings a to at least `least`.
+double Predicted(const Mxfp4& scheme) {
+  const double least = scheme.recipe == MicroRecipe::kGgml  ? 4
+                       : scheme.recipe == MicroRecipe::kMlx ? 3 * std::numbers::sqrt2
+                                                            : 3.5;
+  return TableError(32, E2M1(),
+                    [&](double a) { return std::exp2(std::floor(std::log2(a / least))); });
+}
+double Predicted(const Mxfp8& scheme) {
+  if (scheme.recipe != MicroRecipe::kMlx) return Predicted(Fp8{});
+  // MLX takes the nearest power of two, and so often cuts the largest values short.
+  const double cut = OverLargest(32, [](double a) {
+    const double top = 448 * std::exp2(std::round(std::log2(a / 448)));
+    double sum = std::pow(std::max(a - top, 0.0), 2) / 32;
+    for (int i = 0; top + i * 0.01 < a; ++i)
+      sum += 2 * std::pow(i * 0.01, 2) * Density(top + i * 0.01) * 0.01;
+    return sum;
+  });
+  return std::hypot(Predicted(Fp8{}), std::sqrt(cut));
+}
+double Predicted(const Nvfp4& /*scheme*/) {
+  return TableError(16, E2M1(), [](double a) { return a / 6; });
+}
+template <GgmlType kType>
+double Predicted(const Ggml<kType>& /*scheme*/) {
+  using enum GgmlType;
+  if (kType == kIq4_Nl || kType == kIq4_Xs) {
+    return TableError(32,
+                      {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113},
+                      [](double a) { return a / 127; });
+  }
+  // Q2_K searches, and comes to the best four even steps for a Gaussian (Max, 1960). Its scale and
+  // offset take 2 of the 16 degrees of freedom.
+  const std::map<GgmlType, double> errors = {
+      {kQ4_0, UniformError(32, 16)},  {kQ4_1, RangeError(32, 4)},
+      {kQ5_0, UniformError(32, 32)},  {kQ5_1, RangeError(32, 5)},
+      {kQ8_0, UniformError(32, 254)}, {kQ2_K, std::sqrt(0.1188 * 14 / 16)},
+      {kQ3_K, UniformError(16, 8)},   {kQ4_K, RangeError(32, 4)},
+      {kQ5_K, RangeError(32, 5)},     {kQ6_K, UniformError(16, 64)}};
+  return errors.at(kType);
 }
 double Predicted(const auto& /*scheme*/) { return NAN; }
 
@@ -117,11 +171,13 @@ TEST(Truth, EverySchemeHasVectorsAndABoundOnItsError) {
       nlohmann::json::parse(std::ifstream(DataPath("golden/manifest.json")))["cases"];
   for (const Scheme& scheme : format::AllSchemes()) {
     ASSERT_TRUE(Truths().contains(Name(scheme))) << Name(scheme);
-    const Truth& truth = Truths().at(Name(scheme));
+    const Truth truth = Truths().at(Name(scheme));
     EXPECT_TRUE(std::any_of(cases.begin(), cases.end(),
                             [&](const auto& one) { return one["scheme"] == truth.vectors; }));
     const auto same = [&](const std::string& spec) { return Spec(spec).index() == scheme.index(); };
-    EXPECT_NE(std::ranges::any_of(FloatSpecs(), same), truth.other_test != nullptr) << Name(scheme);
+    EXPECT_NE(std::ranges::any_of(FloatSpecs(), same) || std::ranges::any_of(BlockSpecs(), same),
+              truth.other_test != nullptr)
+        << Name(scheme);
   }
 }
 
@@ -135,7 +191,9 @@ QUANTD_ON_BACKENDS(TruthTest, "cpu", "cuda");
 
 TEST_P(TruthTest, GaussianDataErrsAsTheoryPredicts) {
   const Tensor values = Sample();
-  for (const std::string& spec : FloatSpecs()) {
+  std::vector<std::string> specs = FloatSpecs();
+  if (GetParam() == "cpu") std::ranges::copy(BlockSpecs(), std::back_inserter(specs));
+  for (const std::string& spec : specs) {
     const Scheme scheme = Spec(spec);
     const QuantizedTensor quantized = Must(client().Quantize(values, scheme));
     std::vector<float> got = ValuesOf(Must(client().Dequantize(quantized)));

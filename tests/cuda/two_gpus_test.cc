@@ -66,6 +66,24 @@ TEST_F(FakeGpuTest, AMethodWithoutKernelsIsRefusedByName) {
                     StatusCode::kUnimplemented, "gptq has no kernels for cuda:0"));
 }
 
+TEST_F(FakeGpuTest, ASchemeWithoutKernelsIsRefusedByName) {
+  ASSERT_TRUE(Start({.gpus = {{}}}).ok());
+  const Client& client = server_->client();
+  const Tensor values = Filled(DType::kF16, {64, 256}, 1);
+  const std::vector<std::string> served = Must(client.GetInfo()).schemes;
+  for (const std::string& spec : BlockSpecs()) {
+    const std::string name(Name(Spec(spec)));
+    const QuantizedTensor weights = Must(Reference().Quantize(values, Spec(spec)));
+    for (const absl::Status& status :
+         {client.Quantize(values, Spec(spec)).status(), client.Dequantize(weights).status(),
+          client.Matmul(weights, values).status(), client.PutWeights(weights).status()}) {
+      EXPECT_TRUE(Fails(status, StatusCode::kUnimplemented, name + " has no kernels for cuda:0"));
+    }
+    EXPECT_EQ(std::ranges::count(served, name), 0);
+  }
+  EXPECT_EQ(std::ranges::count(served, "nf4"), 1);
+}
+
 TEST_F(FakeGpuTest, TheLossOfMpsTakesEachDeviceOutAndThenFailsLiveness) {
   ASSERT_TRUE(Start({.gpus = {{}, {}}}).ok());
   const Tensor values = Filled(DType::kF16, {64, 64}, 1);

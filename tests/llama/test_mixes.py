@@ -86,9 +86,9 @@ def test_types_by_tensor(compare, tmp_path):
 def test_tensors_that_are_left(compare, tmp_path):
     names = """
         position_embd token_types blk.0.attn_q_norm blk.0.ssm_conv1d blk.0.shortconv.conv altup_proj
-        blk.0.laurel_l per_layer_model_proj per_layer_token_embd blk.0.time_mix_w1 blk.0.time_mix_key
+        blk.0.laurel_l per_layer_model_proj per_layer_token_embd blk.0.time_mix_w1
         blk.0.time_mix_first blk.0.time_mix_decay_w2 blk.0.time_mix_lerp_fused enc.blk.0.attn_rel_b
-        v.position_embd v.patch_embd blk.0.attn_kv_b blk.0.ssm_out
+        v.position_embd v.patch_embd blk.0.attn_kv_b blk.0.ssm_out blk.0.time_mix_key
     """.split()  # noqa: SIM905
     tensors = model_tensors() | {f"{name}.weight": weights(4, 256) for name in names}
     tensors |= {

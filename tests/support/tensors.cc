@@ -1,5 +1,7 @@
 #include "tests/support/tensors.h"
 
+#include <absl/strings/str_split.h>
+
 #include <absl/strings/match.h>
 
 #include <algorithm>
@@ -18,6 +20,14 @@ testing::AssertionResult Fails(const absl::Status& status, absl::StatusCode code
 }
 
 Scheme Spec(const std::string& spec) { return Must(ParseScheme(spec)); }
+
+const std::vector<std::string>& BlockSpecs() {
+  static const std::vector<std::string> kSpecs = absl::StrSplit(
+      "q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs mxfp4 mxfp4:recipe=mlx "
+      "mxfp4:recipe=ggml mxfp8 mxfp8:recipe=mlx nvfp4 nvfp4:recipe=mlx",
+      ' ');
+  return kSpecs;
+}
 
 const std::vector<std::string>& FloatSpecs() {
   static const std::vector<std::string> kSpecs = {"affine:bits=2,group=32",

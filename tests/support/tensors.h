@@ -38,6 +38,9 @@ Scheme Spec(const std::string& spec);
 // One SPEC for each kernel variant that quantizes floats. All take matrices whose K is a multiple
 // of 128.
 const std::vector<std::string>& FloatSpecs();
+// The same for ggml's types and the microscaled formats, which only the CPU backend has. K must be
+// a multiple of 256.
+const std::vector<std::string>& BlockSpecs();
 
 Tensor MakeTensor(DType dtype, const Shape& shape, const std::vector<float>& values);
 Tensor Filled(DType dtype, const Shape& shape, float value);
