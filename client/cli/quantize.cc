@@ -40,7 +40,8 @@ void PrintLayers(const convert::QuantizeReport& report) {
                           layer.outlier_cols,           layer.error,         layer.time};
     table.push_back(outcome.ToRow(layer.name, FormatTensor(layer.tensor)));
     std::string& remark = table.back().back();
-    remark = layer.transposed ? "transposed" : remark + layer.type;
+    if (layer.transposed) remark = "transposed";
+    remark += layer.type;
     if (layer.calibrated) remark += remark.empty() ? "calibrated" : ", calibrated";
     total.elements += outcome.elements;
     total.before += outcome.before;

@@ -78,7 +78,7 @@ absl::StatusOr<Promises> FindShards(const std::string& path, const std::set<std:
     return Invalid(path, " has ", absl::StrJoin(found, ", "), ", but no ", kIndexName);
   for (const std::string& name : names) {
     if (absl::EndsWith(name, ".gguf")) {
-      return Invalid(path, " has only the GGUF file ", name, "; use the model's safetensors files");
+      return Invalid(path, " has only the GGUF file ", name, "; give that file's path");
     }
     if (IsPickle(name)) {
       return Invalid(path, " has only the PyTorch pickle ", name,

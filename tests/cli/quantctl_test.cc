@@ -149,7 +149,6 @@ TEST_F(QuantctlTest, NamesWhatIsWrongWithAFile) {
       {"", "it is empty"},
       {"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"},
       {"PK\x03\x04 and so on", "PyTorch pickle"},
-      {"GGUF and so on", "GGUF"},
       {with_header("{oops"), "not a JSON object"},
       {with_header(R"({"w":{},"w":{}})"), "names 'w' twice"},
       {with_header(std::string(64, ' ')).substr(0, 40), "truncated"},
@@ -162,6 +161,9 @@ TEST_F(QuantctlTest, NamesWhatIsWrongWithAFile) {
     WriteFile("in", content);
     EXPECT_TRUE(Run("quantize in out --scheme affine").With(1, text));
   }
+  WriteFile("in", "GGUF and so on");
+  EXPECT_TRUE(Run("quantize in out --scheme affine").With(2, "for GGUF files"));
+  EXPECT_TRUE(Run("quantize in out --scheme q4_0").With(1, "its version is"));
   EXPECT_TRUE(Run("dequantize missing out").With(1, "cannot open 'missing'"));
   EXPECT_TRUE(Run("dequantize . out").With(1, "has no safetensors file"));
   EXPECT_TRUE(Run("dequantize model out").With(1, "holds no quantized tensor"));

@@ -73,14 +73,17 @@ double TableError(int64_t count, std::vector<float> table, const F& scale_for) {
   std::ranges::sort(table);
   return std::sqrt(OverLargest(count, [&](double a) {
     const double scale = scale_for(a);
-    constexpr int kPoints = 2000;
-    double sum = 0;
-    for (int i = 0; i < kPoints; ++i) {
-      const double x = ((i + 0.5) / kPoints * 2 - 1) * a;
+    const auto squared_miss = [&](double x) {
       const double y = x / scale;
       const auto above = std::lower_bound(table.begin() + 1, table.end() - 1, y);
-      const double miss = std::min(std::abs(*above - y), std::abs(y - above[-1])) * scale;
-      sum += miss * miss * Density(x) * 2 * a / kPoints;
+      return std::pow(std::min(std::abs(*above - y), std::abs(y - above[-1])) * scale, 2);
+    };
+    constexpr int kPoints = 2000;
+    // One of the values is the largest itself.
+    double sum = squared_miss(-a) / static_cast<double>(count);
+    for (int i = 0; i < kPoints; ++i) {
+      const double x = ((i + 0.5) / kPoints * 2 - 1) * a;
+      sum += squared_miss(x) * Density(x) * 2 * a / kPoints;
     }
     return sum;
   }));

@@ -107,7 +107,7 @@ def test_activations_that_are_already_int8(client):
 @pytest.mark.parametrize(
     ("spec", "cause"),
     [
-        ("q4_k", "unknown scheme 'q4_k'"),
+        ("q9_z", "unknown scheme 'q9_z'"),
         ("affine:bit=4", "no parameter 'bit'"),
         ("affine:bits=7", "bits"),
         ("affine:bits=four", "affine: bits: "),

@@ -201,7 +201,7 @@ def test_few_tokens_are_still_better_than_none(client):
     [
         ({"method": "awq"}, "unknown method 'awq'; the methods are nearest, search, gptq"),
         ({"activations": X}, "activations is for the method gptq, not nearest"),
-        ({"method": "gptq", "importance": X[0]}, "importance is for the method search"),
+        ({"method": "gptq", "importance": X[0]}, "importance is for the method .*search"),
         ({"method": "gptq"}, "either activations or their hessian"),
         ({"method": "gptq", "activations": X, "hessian": H}, "either activations or"),
         ({"method": "gptq", "activations": X, "tokens": 3}, "tokens goes with a hessian"),
@@ -231,7 +231,7 @@ def test_few_tokens_are_still_better_than_none(client):
         ({"method": "gptq", "hessian": np.triu(H)}, "give both triangles"),
         ({"method": "gptq", "hessian": H, "w": changed(W, (139, 1), np.nan)}, r"values\[139, 1\]"),
         ({"method": "gptq", "hessian": H, "w": W[:0]}, "are empty"),
-        ({"method": "gptq", "hessian": H, "scheme": "nf4"}, "gptq is for int4 and affine, not nf4"),
+        ({"method": "gptq", "hessian": H, "scheme": "nf4"}, "gptq is for int4, affine, .*not nf4"),
         (
             {
                 "method": "gptq",

@@ -11,7 +11,7 @@ class GptOssFiles : public Convention {
   bool Defines(const Scheme& /*scheme*/) const override { return false; }
 
   std::optional<std::string> Marks(const Inspector& file, const std::string& key) const override {
-    const std::string name(absl::StripSuffix(key, "_blocks"));
+    std::string name(absl::StripSuffix(key, "_blocks"));
     if (name == key || file.TypeOf(key) != "U8" || !file.Has(name + "_scales")) return std::nullopt;
     return name;
   }

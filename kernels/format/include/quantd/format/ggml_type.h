@@ -54,7 +54,7 @@ constexpr GgmlTypeInfo InfoOf(GgmlType type) {
   for (const GgmlTypeInfo& info : kGgmlTypes) {
     if (info.type == type) return info;
   }
-  return {};
+  return {type, "", 0, 0};
 }
 
 constexpr std::string_view Name(GgmlType type) { return InfoOf(type).name; }
