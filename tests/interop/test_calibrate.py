@@ -84,6 +84,7 @@ def divergence(original, converted):
         *((name, ASYMMETRIC) for name in DENSE),
         *((name, "int4:group=64") for name in EXPERTS),
         *((name, "affine:bits=3") for name in ("gpt2", "llama", "mixtral")),
+        *(("llama", scheme) for scheme in ("nvfp4", "mxfp4", "nvfp4:recipe=mlx")),
         ("llama", "nf4:nested=true"),
         ("llama", "fp8:scale=channel"),
     ],

@@ -127,6 +127,26 @@ def test_mlx(server, model, folder, bits, group):
     assert_close(logits(restore(server, out, folder), model), ours, ROUNDING)
 
 
+@pytest.mark.parametrize("mode", ["mxfp4", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("writer", ["quantd", "mlx"])
+def test_mlx_decodes_microscaled_weights_as_we_do(server, model, folder, mode, writer):
+    """Its scales are not compared, since MLX 0.32 has another rule for them than 0.31."""
+    out = folder / "out"
+    if writer == "mlx":
+        mlx_lm.convert(str(model), str(out), quantize=True, q_mode=mode)
+    else:
+        export(server, model, folder, f"{mode}:recipe=mlx")
+    server.quantctl("dequantize", out, folder / "plain")
+    loaded, plain = (mlx_lm.load(str(one))[0] for one in (out, folder / "plain"))
+    floats = dict(plain.named_modules())
+    layers = [(name, one) for name, one in loaded.named_modules() if "scales" in one]
+    assert len(layers) >= 48
+    for name, layer in layers:
+        values = mx.dequantize(layer.weight, layer.scales, mode=mode)
+        assert mx.array_equal(values, floats[name].weight), name
+    assert_close(logits(loaded, model), logits(plain, model), ROUNDING)
+
+
 def test_a_model_from_mlx_with_its_embedding_quantized_is_restored(server, model, folder):
     mlx_lm.convert(str(model), str(folder / "theirs"), quantize=True, q_bits=8)
     expected = logits(mlx_lm.load(str(folder / "theirs"))[0], model)
@@ -158,6 +178,16 @@ def test_compressed_tensors(server, model, folder, spec):
     out = export(server, model, folder, spec)
     assert_close(logits(load(out), out), logits(theirs, model), EXACT)
     assert_close(logits(restore(server, out, folder), model), logits(theirs.float(), model), EXACT)
+
+
+@pytest.mark.parametrize("spec", ["mxfp4", "mxfp8", "nvfp4"])
+def test_microscaled_weights_load_as_they_dequantize(server, model, folder, spec):
+    out = export(server, model, folder, spec)
+    loaded = load(out)
+    got = logits(loaded, out)
+    # compressed-tensors decodes to bf16, whatever the model's type.
+    server.quantctl("dequantize", out, folder / "plain", "--dtype=bf16")
+    assert_close(got, logits(load(folder / "plain", dtype=loaded.dtype), model), EXACT)
 
 
 @pytest.mark.parametrize("spec", ["nf4", "int8", "affine", "int4", "fp8:scale=channel"])

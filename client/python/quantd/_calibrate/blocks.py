@@ -1,6 +1,7 @@
 """Takes the samples through the original model and the quantized one, side by side."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from quantd._calibrate.folder import Folder
-from quantd._calibrate.inputs import Inputs, Recorder
+from quantd._calibrate.inputs import Inputs, Moments, Recorder
 from quantd._calibrate.matrices import Plan
-from quantd._calibrate.passes import Pass, on_device, stop_at_blocks
+from quantd._calibrate.passes import Pass, on_device, stop_at, stop_at_blocks
 from quantd._calibrate.solver import Solver
 from quantd._calibrate.text import Samples
 
@@ -29,10 +30,12 @@ class _Pair(NamedTuple):
     quantized: Pass
 
 
-def _judge(held: list[_Pair]) -> Quality:
+def _judge(held: list[_Pair], heads: tuple[Any, Any]) -> Quality:
     tokens, sums = 0, torch.zeros(3, dtype=torch.float64)
     for pair in held:
-        p, q = (one.logits()[:-1].log_softmax(-1) for one in pair)
+        p, q = (
+            one.logits(head)[:-1].log_softmax(-1) for one, head in zip(pair, heads, strict=True)
+        )
         following = pair.original.tokens[0, 1:, None]
         divergence = (p.exp() * (p - q)).where(p > -math.inf, 0)
         sums += torch.stack(
@@ -55,6 +58,12 @@ class Walk:
             for parameter in model.parameters():
                 if id(parameter) not in inside and parameter.is_floating_point():
                     parameter.data = parameter.data.float()
+        # Only a GGUF file has it quantized.
+        head = model.get_output_embeddings()
+        self._head = head if head is not None and plan.matrices_of(head) else None
+        if self._head is not None:
+            self._quantized_head = copy.deepcopy(head)
+            stop_at(head)
 
     def run(self, samples: Samples, report: Callable[[int, str], None]) -> Quality:
         """`report` is told of each block that is finished."""
@@ -69,7 +78,22 @@ class Walk:
             for number, block in enumerate(self.blocks):
                 with on_device(block, self._device):
                     report(number, self._do_block(number, calibration, held))
-            return _judge(held)
+            if self._head is None:
+                return _judge(held, (None, None))
+            self._do_head(self._head, calibration)
+            return _judge(held, (self._head, self._quantized_head))
+
+    def _do_head(self, head: torch.nn.Module, calibration: list[_Pair]) -> None:
+        """It may be the embedding too, and so is not moved toward the original's outputs."""
+        matrices, number = self._plan.matrices_of(self._quantized_head), len(self.blocks)
+        parts = self._folder.load(number, {matrix.key for matrix in matrices})
+        if parts is None:
+            moments = Moments(matrices[0].view)
+            for _, quantized in calibration:
+                moments.add(quantized.reach(head).args[0], None)
+            parts = self._solver.quantize(matrices, lambda _: moments)
+            self._folder.save(number, parts)
+        self._solver.apply(matrices, parts)
 
     def _do_block(self, number: int, calibration: list[_Pair], held: list[_Pair]) -> str:
         block, device = self.blocks[number], self._device
@@ -86,7 +110,7 @@ class Walk:
         for original, _ in held:
             original.run(block, device)
         if parts is None:
-            parts = self._solver.quantize(matrices, inputs)
+            parts = self._solver.quantize(matrices, inputs.of)
             self._folder.save(number, parts)
         self._solver.apply(matrices, parts)
         for _, quantized in calibration + held:

@@ -46,21 +46,30 @@ class Pass:
 
     def run(self, block: torch.nn.Module, device: torch.device) -> None:
         """Runs its next block, or the same one again. The last output counts."""
+        stop = self.reach(block)
+        kwargs = {name: _copied(value, device) for name, value in stop.kwargs.items()}
+        self._output = _copied(block.forward(*_copied(stop.args, device), **kwargs), "cpu")
+
+    def reach(self, block: torch.nn.Module) -> _Stop:
         if self._output is not None and self._stop.block is not block:
             self._stop = self._go_on()
         if not isinstance(self._stop, _Stop) or self._stop.block is not block:
             raise ValueError(_DISORDER)
-        kwargs = {name: _copied(value, device) for name, value in self._stop.kwargs.items()}
-        self._output = _copied(block.forward(*_copied(self._stop.args, device), **kwargs), "cpu")
+        return self._stop
 
-    def logits(self) -> torch.Tensor:
-        """After the last block."""
-        if isinstance(logits := self._go_on(), _Stop):
+    def logits(self, head: Callable[..., Any] | None) -> torch.Tensor:
+        """After the last block. If passes stop at the output head, `head` takes its place."""
+        end = self._go_on() if self._output is not None else self._stop
+        if head is not None and isinstance(end, _Stop):
+            self._output = head(*end.args, **end.kwargs)
+            end = self._go_on()
+        if isinstance(end, _Stop):
             raise ValueError(_DISORDER)
-        return logits.float()
+        return end.float()
 
     def _go_on(self) -> Any:
         self._outputs.put(self._output)
+        self._output = None
         return self._next()
 
     def close(self) -> None:
@@ -94,6 +103,10 @@ def _stopping(
     return forward(*args, **kwargs) if ask is None else ask(_Stop(block, args, kwargs))
 
 
+def stop_at(module: torch.nn.Module) -> None:
+    module.forward = functools.partial(_stopping, module, module.forward)
+
+
 def stop_at_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
     """The blocks are the members of the model's largest list of modules."""
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
@@ -101,7 +114,7 @@ def stop_at_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
         raise ValueError(f"{type(model).__name__} has no list of blocks")
     blocks = list(max(lists, key=lambda one: sum(map(torch.numel, one.parameters()))))
     for block in blocks:
-        block.forward = functools.partial(_stopping, block, block.forward)
+        stop_at(block)
     return blocks
 
 

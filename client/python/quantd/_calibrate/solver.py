@@ -3,12 +3,13 @@
 import collections
 import re
 import warnings
+from collections.abc import Callable
 
 import torch
 
 from quantd import Client, QuantdError, QuantdWarning, QuantizedTensor
 from quantd._arrays import short_name
-from quantd._calibrate.inputs import Inputs, Moments
+from quantd._calibrate.inputs import Moments
 from quantd._calibrate.matrices import Matrix
 
 Parts = dict[str, torch.Tensor]
@@ -30,11 +31,13 @@ class Solver:
         # By their text without its numbers: the matrices that each was given for.
         self._warnings: dict[str, list[tuple[str, str]]] = collections.defaultdict(list)
 
-    def quantize(self, matrices: list[Matrix], inputs: Inputs) -> Parts:
+    def quantize(
+        self, matrices: list[Matrix], moments_of: Callable[[torch.Tensor], Moments | None]
+    ) -> Parts:
         """The parts are named as the converter wants them."""
         groups = collections.defaultdict(list)
         for matrix in {matrix.key: matrix for matrix in matrices}.values():
-            groups[inputs.of(matrix.view), matrix.scheme, matrix.dtype].append(matrix)
+            groups[moments_of(matrix.view), matrix.scheme, matrix.dtype].append(matrix)
         parts: Parts = {}
         for (moments, _, _), group in groups.items():
             with warnings.catch_warnings(record=True) as caught:
