@@ -48,8 +48,9 @@ def main() -> None:
                 print(f"{model_type} is not tried: {error!r:.150}", flush=True)
                 results = []
             print(json.dumps([model_type, *map(dataclasses.asdict, results)]), file=log, flush=True)
-            trials.record(results, table["types"][model_type])
-            tried += [results] * ("tried" in table["types"][model_type])
+            if results or not arguments.microscaled:
+                trials.record(results, table["types"][model_type])
+                tried += [results] * ("tried" in table["types"][model_type])
     write_table(table)
     print(trials.summary(tried))
 

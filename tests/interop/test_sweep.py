@@ -20,15 +20,21 @@ WELL_KNOWN = """
 CHOSEN = TRIED if os.environ.get("QUANTD_ALL_TYPES") else sorted({*WELL_KNOWN, *TRIED[::5]})
 
 
+def schemes_of(name):
+    """PyTorch hangs on some types in bf16, which the microscaled formats need."""
+    left = {} if TYPES[name].get("tried_microscaled") else trials.MICROSCALED
+    return {scheme: bits for scheme, bits in trials.SCHEMES.items() if scheme not in left}
+
+
 @pytest.fixture(scope="module")
 def results(server):
     quiet()
-    return {name: list(trials.trials(name, server.command())) for name in CHOSEN}
+    return {name: list(trials.trials(name, server.command(), schemes_of(name))) for name in CHOSEN}
 
 
 @pytest.mark.parametrize("model_type", CHOSEN)
 def test_what_is_said_to_load_is_right(results, model_type):
-    assert len(results[model_type]) == len(trials.SCHEMES)
+    assert len(results[model_type]) == len(schemes_of(model_type))
     assert [one for one in results[model_type] if one.fault and one.said == "Loads"] == []
 
 

@@ -250,3 +250,9 @@ def test_the_files_of_sentence_transformers_and_chat_templates_are_copied(server
         (model / name).write_text(name)
     assert "Not copied: onnx" in server.quantctl("quantize", model, out, "--scheme", "nf4")
     assert [(out / name).read_text() for name in needed] == needed
+
+
+@pytest.mark.parametrize(("scheme", "reason"), [("nvfp4", "global scales"), ("mxfp8", "in MXFP8")])
+def test_experts_that_transformers_would_spoil_are_said_to_fail(export, scheme, reason):
+    report = export(layers(ATTENTION + EXPERTS), "qwen3_moe", scheme, "--force")
+    assert re.search(f"Does not load in transformers.*{reason}", report)

@@ -38,9 +38,10 @@ def test_an_export_comes_back_without_its_record(server, tmp_path, name, error, 
     server.quantctl("quantize", model, out, f"--scheme={name}:recipe={recipe}")
     section = config_of(out)["quantization" if recipe == "mlx" else "quantization_config"]
     assert section["mode" if recipe == "mlx" else "format"].startswith(name)
+    assert config_of(out)["dtype"] == ("float16" if recipe == "mlx" else "bfloat16")
     for shard in out.glob("*.safetensors"):
         shard.write_bytes(shard.read_bytes().replace(b'"quantd"', b'"absent"', 1))
-    server.quantctl("dequantize", out, plain)
+    server.quantctl("dequantize", out, plain, "--dtype=f16")
     assert shapes_of(plain) == shapes_of(model)
     for key, values in read_model(plain).items():
         assert 0.02 < relative_error(values, tensors[key]) < error

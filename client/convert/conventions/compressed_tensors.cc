@@ -217,7 +217,9 @@ std::string TransformersFault(const Export& model) {
     if (!joined) continue;
     const auto* int4 = std::get_if<Int4>(&*tensor.scheme);
     if (int4 != nullptr && !int4->symmetric) return "it drops the zero points of experts";
+    if (IsAnyOf<Nvfp4>(*tensor.scheme)) return "it drops the global scales of experts";
     if (IsAnyOf<W8>(*tensor.scheme)) return "it takes no experts in int8";
+    if (IsAnyOf<Mxfp8>(*tensor.scheme)) return "it takes no experts in MXFP8";
     if (*tensor.scheme == Scheme(Fp8{Fp8::Scale::kBlock}))
       return "it takes no experts with scales by block";
   }
@@ -310,6 +312,13 @@ class CompressedTensorsFiles : public Convention {
                            {"ignore", Ignored(model)}};
     if (NeedsRestoring(model)) section["dequantize"] = true;
     config["quantization_config"] = section;
+    // The library decodes these to bf16, so a model of another type would fail when it is run.
+    const auto micro = [](const ExportedTensor& one) {
+      return MicroRecipeOf(*one.scheme).has_value();
+    };
+    if (NeedsRestoring(model) || model.FindQuantized(micro) == nullptr) return;
+    config["dtype"] = "bfloat16";
+    if (config.contains("torch_dtype")) config["torch_dtype"] = "bfloat16";
   }
 
   std::vector<Verdict> Judge(const Export& model) const override {
