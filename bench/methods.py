@@ -36,7 +36,10 @@ SCHEMES = [
     ("affine:bits=3,group=64", False),
     ("nf4", False),
     ("fp8:scale=channel", False),
+    *((one, False) for one in ("nvfp4", "mxfp4", "q2_k", "q4_k", "iq4_xs")),
 ]
+# They get the columns that fill blocks of 256. ggml's own rule for them takes importance.
+GGML = ("q2_k", "q4_k", "iq4_xs")
 # Weights, the inputs that calibrate, and unseen ones.
 Layer = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -61,11 +64,15 @@ def _errors(
 ) -> dict[str, float]:
     """The geometric mean over layers of the outputs' relative error, in percent."""
     logs: dict[str, float] = {}
-    for w, x, unseen in layers:
+    for layer in layers:
+        cols = layer[0].shape[1] // 256 * 256 if scheme in GGML else None
+        w, x, unseen = (one[:, :cols].contiguous() for one in layer)
         search = {"method": "search", "signed_scales": signed}
         ways: dict[str, Any] = {"nearest": {}, "search": search}
         ways["importance"] = search | {"importance": x.float().square().mean(0)}
-        if scheme.startswith(("int4", "affine")):
+        if scheme in GGML:
+            ways["nearest"] = {"importance": ways["importance"]["importance"]}
+        if not scheme.startswith(("nf4", "fp8")):
             for way, tokens in (("few", x[:FEW]), ("gptq", x)):
                 ways[way] = search | {"method": "gptq", "activations": tokens}
         for way, options in ways.items():

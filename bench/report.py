@@ -234,6 +234,22 @@ def layer_errors(records: list[dict[str, Any]]) -> str:
     )
 
 
+def llama_quantize(records: list[dict[str, Any]]) -> str:
+    def row(r: Results) -> list[object]:
+        own, peer = r["quantctl_s"], r["llama_quantize_s"]
+        return [
+            r["mix"],
+            "yes" if r["imatrix"] else "",
+            f"{own:.2f}",
+            f"{peer:.2f}",
+            f"{peer / own:.1f}×",
+        ]
+
+    return _table(
+        ["Mix", "Importance", "`quantctl`", "`llama-quantize`", "Speed-up"], map(row, records)
+    )
+
+
 def tables(results: Results) -> dict[str, str]:
     nf4 = (record for record in results["four_bit"] if record["scheme"] == "nf4")
     return {
@@ -252,6 +268,7 @@ def tables(results: Results) -> dict[str, str]:
         "convert": convert(results),
         "perplexity": perplexity(results["perplexity"]),
         "layer_errors": layer_errors(results["layer_errors"]),
+        "llama_quantize": llama_quantize(results["llama_quantize"]),
         "method_times": _table(
             ["Method", "Scheme", "Seconds"],
             ([r["method"], f"`{r['scheme']}`", f"{r['s']:.1f}"] for r in results["method_times"]),
@@ -291,7 +308,7 @@ def main() -> None:
     results: Results = {}
     for path in parser.parse_args().results:
         results |= json.loads(path.read_text())
-    for page in (DOCS / "performance.md", DOCS / "models.md", DOCS / "methods.md"):
+    for page in DOCS.glob("*.md"):
         text = page.read_text()
         for name, table in tables(results).items():
             place = f"(<!-- {name} -->\n).*?(<!-- end -->)"
