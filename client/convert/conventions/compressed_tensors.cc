@@ -313,10 +313,7 @@ class CompressedTensorsFiles : public Convention {
     if (NeedsRestoring(model)) section["dequantize"] = true;
     config["quantization_config"] = section;
     // The library decodes these to bf16, so a model of another type would fail when it is run.
-    const auto micro = [](const ExportedTensor& one) {
-      return MicroRecipeOf(*one.scheme).has_value();
-    };
-    if (NeedsRestoring(model) || model.FindQuantized(micro) == nullptr) return;
+    if (NeedsRestoring(model) || !IsMicroscaled(model)) return;
     config["dtype"] = "bfloat16";
     if (config.contains("torch_dtype")) config["torch_dtype"] = "bfloat16";
   }

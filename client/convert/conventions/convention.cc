@@ -28,12 +28,15 @@ std::optional<MicroRecipe> MicroRecipeOf(const Scheme& scheme) {
   return nvfp4 != nullptr ? std::optional(nvfp4->recipe) : std::nullopt;
 }
 
-Verdict UnlessMicroUntried(const Export& model, Verdict verdict) {
-  const auto micro = [](const ExportedTensor& one) {
+bool IsMicroscaled(const Export& model) {
+  return model.FindQuantized([](const ExportedTensor& one) {
     return MicroRecipeOf(*one.scheme).has_value();
-  };
+  }) != nullptr;
+}
+
+Verdict UnlessMicroUntried(const Export& model, Verdict verdict) {
   if (verdict.outcome != Verdict::Outcome::kLoads || model.architecture.facts->tried_microscaled ||
-      model.FindQuantized(micro) == nullptr) {
+      !IsMicroscaled(model)) {
     return verdict;
   }
   return {verdict.engine, Verdict::Outcome::kUntried,

@@ -88,6 +88,9 @@ struct Verdict {
 // Empty for a scheme that is not microscaled.
 std::optional<MicroRecipe> MicroRecipeOf(const Scheme& scheme);
 
+// Whether any of its tensors is.
+bool IsMicroscaled(const Export& model);
+
 // Says so if the export is microscaled, and no model of its type has been run like that.
 Verdict UnlessMicroUntried(const Export& model, Verdict verdict);
 

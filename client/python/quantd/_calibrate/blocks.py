@@ -59,11 +59,11 @@ class Walk:
                 if id(parameter) not in inside and parameter.is_floating_point():
                     parameter.data = parameter.data.float()
         # Only a GGUF file has it quantized.
-        head = model.get_output_embeddings()
-        self._head = head if head is not None and plan.matrices_of(head) else None
-        if self._head is not None:
-            self._quantized_head = copy.deepcopy(head)
-            stop_at(head)
+        self._head = model.get_output_embeddings()
+        self._head_matrices = [] if self._head is None else plan.matrices_of(self._head)
+        if self._head_matrices:
+            self._original_head = copy.deepcopy(self._head)
+            stop_at(self._head)
 
     def run(self, samples: Samples, report: Callable[[int, str], None]) -> Quality:
         """`report` is told of each block that is finished."""
@@ -78,19 +78,19 @@ class Walk:
             for number, block in enumerate(self.blocks):
                 with on_device(block, self._device):
                     report(number, self._do_block(number, calibration, held))
-            if self._head is None:
+            if not self._head_matrices:
                 return _judge(held, (None, None))
-            self._do_head(self._head, calibration)
-            return _judge(held, (self._head, self._quantized_head))
+            self._do_head(calibration)
+            return _judge(held, (self._original_head, self._head))
 
-    def _do_head(self, head: torch.nn.Module, calibration: list[_Pair]) -> None:
+    def _do_head(self, calibration: list[_Pair]) -> None:
         """It may be the embedding too, and so is not moved toward the original's outputs."""
-        matrices, number = self._plan.matrices_of(self._quantized_head), len(self.blocks)
+        matrices, number = self._head_matrices, len(self.blocks)
         parts = self._folder.load(number, {matrix.key for matrix in matrices})
         if parts is None:
             moments = Moments(matrices[0].view)
             for _, quantized in calibration:
-                moments.add(quantized.reach(head).args[0], None)
+                moments.add(quantized.reach(self._head).args[0], None)
             parts = self._solver.quantize(matrices, lambda _: moments)
             self._folder.save(number, parts)
         self._solver.apply(matrices, parts)
