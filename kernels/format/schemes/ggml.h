@@ -1,4 +1,4 @@
-// ggml's types. ggml_block.h has their bytes, and method/ggml.h the searches that choose them.
+// ggml's types. ggml_block.h has their bytes, and method/ggml_rule.h the searches for them.
 #pragma once
 
 #include "kernels/format/codec.h"
