@@ -4,7 +4,6 @@ import math
 import re
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import tiny
 import tokenizers
 import torch
 import transformers
-from programs import BIN, ROOT, eventually
+from programs import BIN, ROOT, Process, eventually
 from safetensors.torch import load_file, save_file
 
 from quantd import __main__ as cli
@@ -128,13 +127,13 @@ def test_an_interrupted_run_goes_on_to_the_same_bytes(server, calibrate, tmp_pat
     out, work, whole = tmp_path / "out", tmp_path / "out.calibration", tmp_path / "whole"
     scheme = f"--scheme={ASYMMETRIC}"
     command = [sys.executable, "-m", "quantd", *arguments(server, model, out, scheme)]
-    with subprocess.Popen(command, cwd=ROOT / "client/python") as first:
+    with Process(*command, cwd=ROOT / "client/python") as first:
         eventually((work / "block-0001.safetensors").exists, 300)
-        first.send_signal(signal.SIGSTOP)
+        first.freeze()
         assert "another calibration" in calibrate(model, out, scheme, fails=True)
-        first.send_signal(signal.SIGCONT)
-        first.send_signal(signal.SIGINT)
-    assert (first.returncode, out.exists()) == (130, False)
+        first.thaw()
+        first.process.send_signal(signal.SIGINT)
+        assert (first.process.wait(60), out.exists()) == (130, False)
     assert "other text or options" in calibrate(model, out, "--scheme=int4", fails=True)
     other = make(tmp_path / "other", "llama", num_hidden_layers=8, initializer_range=0.03)
     assert "another model" in calibrate(other, out, scheme, fails=True)

@@ -89,6 +89,15 @@ class Process:
         self.process.kill()
         self.process.wait()
 
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        # Its threads go on working until one of them has taken the signal.
+        state = os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        assert state.si_code == os.CLD_STOPPED, self.log()
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
     def log(self):
         return Path(self._log.name).read_text()
 
@@ -116,12 +125,6 @@ class Server(Process):
         listening = r"listening on (?!unix:)([^\s\"]+)"
         self.address = self.wait_for(lambda: re.search(listening, self.log()))[1]
         self.http = re.search(r"metrics on (http://[^/]+)", self.log())[1]
-
-    def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-
-    def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
 
     def total(self, prefix):
         lines = get(f"{self.http}/metrics")[1].splitlines()

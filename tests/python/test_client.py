@@ -1,7 +1,6 @@
 """The Python client, with NumPy."""
 
 import contextlib
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -151,7 +150,7 @@ def test_a_dead_server_and_a_timeout_are_named(form):
     with Server() as server, quantd.Client(server.address) as client:
         weights = client.put_weights(normal(8, 64), "nf4")
         client.matmul(weights, normal(1, 64))
-        server.process.send_signal(signal.SIGSTOP)
+        server.freeze()
         for call in (
             client.info,
             lambda timeout: client.matmul(weights, normal(64), timeout=timeout),

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import signal
 import time
 from pathlib import Path
 
@@ -245,10 +244,10 @@ def test_an_interrupted_run_resumes(server, large, tmp_path, victim):
     shutil.rmtree(out)
     with Server() as doomed, Process(*doomed.command("--retry-timeout=0.2", *arguments)) as first:
         finished = eventually(lambda: next(out.glob("*.safetensors"), None))
-        first.process.send_signal(signal.SIGSTOP)
+        first.freeze()
         assert "another quantctl" in server.quantctl(*arguments, code=1)
         (first if victim == "quantctl" else doomed).kill()
-        first.process.send_signal(signal.SIGCONT)
+        first.thaw()
         assert first.process.wait(60) != 0
     assert not (out / "config.json").exists()
     inode = finished.stat().st_ino

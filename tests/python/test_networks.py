@@ -42,7 +42,7 @@ def test_a_frozen_replica_gets_no_new_calls_and_its_calls_move(tmp_path, form):
         both = f"{healthy.address},{frozen.address}"
         with Process(*quantize_file(both, tmp_path, "moved")) as job:
             job.wait_for(lambda: frozen.total(QUANTIZED) > 0)
-            job.process.send_signal(signal.SIGSTOP)
+            job.freeze()
             # A call that went to the frozen one would have to be tried again, which `idle` may not.
             busy, idle = quantd.Client(both), quantd.Client(both, retry_timeout=0)
             expected, weights = busy.quantize(large, "nf4"), busy.put_weights(ONES, "nf4")
@@ -51,7 +51,7 @@ def test_a_frozen_replica_gets_no_new_calls_and_its_calls_move(tmp_path, form):
                 client.matmul(weights, ONES)
                 client.info()
             frozen.freeze()
-            job.process.send_signal(signal.SIGCONT)
+            job.thaw()
             bulk = threads.submit(busy.quantize, large, "nf4", timeout=60)
             small = [threads.submit(busy.matmul, weights, ONES, timeout=60) for _ in range(3)]
             time.sleep(5)
@@ -102,9 +102,9 @@ def test_a_client_that_was_suspended_tries_again(tmp_path, language):
         with python(program) if language == "python" else Process(*command) as job:
             job.wait_for(lambda: server.total('quantd_open_calls{rpc="Quantize"}') > 0)
             time.sleep(0.15)
-            job.process.send_signal(signal.SIGSTOP)
+            job.freeze()
             server.wait_for(lambda: "stalled" in server.log())
-            job.process.send_signal(signal.SIGCONT)
+            job.thaw()
             assert job.process.wait(60) == 0, job.log()
 
 
@@ -119,7 +119,7 @@ parts = {{'codes': np.zeros(1 << 24, 'B'), 'absmax': np.ones(1 << 19, 'f')}}
 quantd.Client('{address}').dequantize(quantd.QuantizedTensor('nf4', 'f32', (1 << 25,), parts))"""
         with python(program) as job:
             job.wait_for(lambda: server.total("quantd_pool_used_bytes") > 8 << 20)
-            job.process.send_signal(signal.SIGSTOP)
+            job.freeze()
             if "stall" in end:
                 server.wait_for(lambda: server.total("quantd_open_calls") == 0)
                 server.wait_for(lambda: server.total("quantd_pool_used_bytes") == 0)
@@ -158,7 +158,7 @@ with quantd.Client('{server.address}') as client:
             server.freeze()
             job.process.stdin.write(b"\n")
             job.process.stdin.close()
-            eventually(lambda: "DEADLINE_EXCEEDED" in job.log(), 20)
+            job.wait_for(lambda: "DEADLINE_EXCEEDED" in job.log())
             time.sleep(0.3)
             job.process.send_signal(signal.SIGINT)
             assert job.process.wait(30) == -signal.SIGINT, job.log()

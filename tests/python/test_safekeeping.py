@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 import struct
 import subprocess
 import tempfile
@@ -54,12 +53,12 @@ def test_an_input_that_changes_during_the_run_is_blamed(tmp_path, size):
     (shard,) = model.glob("*.safetensors")
     out = tmp_path / "out"
     with Server() as frozen:
-        frozen.process.send_signal(signal.SIGSTOP)
+        frozen.freeze()
         with Process(*frozen.command("quantize", model, out, "--scheme", "nf4")) as child:
             eventually((out / ".quantctl").exists)
             with shard.open("r+b") as file:
                 file.truncate(size) if size else os.pwrite(file.fileno(), b"\0\0", 5000)
-            frozen.process.send_signal(signal.SIGCONT)
+            frozen.thaw()
             assert child.process.wait(60) == 1
             assert re.search("input.* was (changed|truncated)", child.log())
     assert not [*out.glob("*.safetensors"), *out.glob("*.json")]

@@ -150,11 +150,10 @@ def test_connections_that_are_reset_at_once_leave_nothing():
 
 def test_idle_streams_do_not_wake_the_server():
     def wakings():
-        lines = (
-            line
-            for task in Path(f"/proc/{server.process.pid}/task").iterdir()
-            for line in (task / "status").read_text().splitlines()
-        )
+        lines = []
+        for task in Path(f"/proc/{server.process.pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                lines += (task / "status").read_text().splitlines()
         return sum(int(line.split()[1]) for line in lines if line.startswith("voluntary_ctxt"))
 
     def quiet_for_a_second():
