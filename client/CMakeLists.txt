@@ -1,6 +1,6 @@
 add_library(quantd_client
-  channel.cc client.cc connection.cc device_link.cc dialer.cc exchange.cc fork.cc gpu.cc io.cc
-  merger.cc payload.cc probes.cc region.cc resident.cc sharing.cc staging.cc stripes.cc target.cc
+  blocks.cc channel.cc client.cc connection.cc device_link.cc dialer.cc exchange.cc fork.cc gpu.cc
+  io.cc merger.cc payload.cc probes.cc region.cc resident.cc sharing.cc staging.cc stripes.cc target.cc
   transfer.cc watch.cc weights.cc)
 add_library(quantd::client ALIAS quantd_client)
 quantd_include(quantd_client ${CMAKE_CURRENT_SOURCE_DIR}/include)

@@ -45,6 +45,7 @@ absl::StatusOr<ServerInfo> Client::GetInfo(const CallOptions& call) const {
 
   ServerInfo info{reply.version(), {}, {reply.schemes().begin(), reply.schemes().end()}, {}};
   info.methods = {reply.methods().begin(), reply.methods().end()};
+  info.blocks = {reply.blocks().begin(), reply.blocks().end()};
   for (const v1::DeviceInfo& device : reply.devices()) {
     info.devices.push_back(
         {device.id(), device.description(), static_cast<int64_t>(device.memory_limit_bytes()),

@@ -1,4 +1,4 @@
-// Resident weights, and the calls on them.
+// Resident weights and blocks, and the calls on them.
 #pragma once
 
 #include <set>
@@ -25,13 +25,15 @@ class Handles {
   std::atomic<const std::string*> latest_ = nullptr;
 };
 
+// Weights, or a block. A block's handle is empty until it has been put.
 struct Resident {
-  WeightsInfo info;
-  // What to send to a server that lacks them: the parts, and any bias. They lie in the two members
-  // below, or in memory that this one's owner keeps.
+  ResidentInfo info;
+  // What to send to a server that lacks them: the parts, and any biases. They lie in the three
+  // members below, or in memory that this one's owner keeps.
   std::map<std::string, ByteView> inputs;
   QuantizedTensor tensor;
   std::vector<uint8_t> bias;
+  std::shared_ptr<const void> block_bytes;
   Handles handles;
   // Held during an upload, so that callers who miss together do not all send the weights.
   std::timed_mutex uploading;
@@ -43,6 +45,18 @@ struct Resident {
 
 absl::StatusOr<Outcome> Put(Connection& connection, const PutWeightsOp& op, Source& source,
                             Sink& sink, const CallOptions& call);
+
+absl::Status PutBlock(Connection& connection, Resident& block, const CallOptions& call);
+absl::StatusOr<bool> Drop(Connection& connection, const Resident& resident,
+                          const CallOptions& call);
+
+absl::StatusOr<Signature> SignatureFor(const Resident& resident, const ApplyOp& op);
+// `signature` is the one for `op`, whose handle need not be set.
+absl::StatusOr<Summary> Apply(Connection& connection, Resident& resident, const ApplyOp& op,
+                              const Signature& signature,
+                              const std::map<std::string, ByteView>& inputs,
+                              const std::map<std::string, MutableByteView>& outputs,
+                              const CallOptions& call);
 
 absl::StatusOr<Signature> SignatureFor(const Resident& weights, const TensorInfo& x,
                                        const ResidentMatmulOptions& options);

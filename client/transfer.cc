@@ -44,7 +44,9 @@ absl::StatusOr<grpc::ByteBuffer> Sender::NextMessage() {
     Cursor& cursor = *std::ranges::min_element(cursors_, {}, Position);
     Stretch& stretch = *cursor.stretch;
     // A small part's pieces are small too, or it would run far ahead of the large one.
-    const double share = static_cast<double>(stretch.bytes) / static_cast<double>(total_);
+    const double share = stretch.part->unit_bytes == 0
+                             ? 1
+                             : static_cast<double>(stretch.bytes) / static_cast<double>(total_);
     const auto most = static_cast<int64_t>(share * 4 * wire::kMessagePayloadBytes) + 4096;
     const int64_t bytes = std::min(
         {stretch.bytes - cursor.done, most, wire::kMessagePayloadBytes - writer_.payload_bytes()});

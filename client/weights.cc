@@ -12,10 +12,10 @@ absl::StatusOr<std::shared_ptr<Resident>> NewResident(const QuantizedInfo& info,
                                                       const WeightsOptions& options,
                                                       const CallOptions& call) {
   auto resident = std::make_shared<Resident>();
-  resident->info = {info, options.transpose};
+  resident->info = {{{info, options.transpose}}};
   resident->tensor.info = info;
   if (!options.bias) return resident;
-  resident->info.bias = options.bias->info.dtype;
+  resident->info.layers[0].bias = options.bias->info.dtype;
   const ByteView bias = options.bias->data;
   resident->bias.resize(bias.size());
   resident->inputs["bias"] = resident->bias;
@@ -51,7 +51,7 @@ absl::StatusOr<Weights> Client::PutWeights(QuantizedTensor weights, const Weight
   KeepParts(*resident, std::move(weights.parts));
   MemorySource source(resident->inputs);
   client::VectorSink sink;
-  const PutWeightsOp put{.weights = resident->info, .method = options.method.method};
+  const PutWeightsOp put{.weights = resident->info.layers[0], .method = options.method.method};
   QUANTD_ASSIGN_OR_RETURN(const client::Outcome outcome,
                           client::Put(*connection_, put, source, sink, call));
   resident->handles.Set(outcome.handle);
@@ -68,21 +68,15 @@ absl::StatusOr<Weights> Client::PutWeights(const TensorView& values, const Schem
   client::VectorSink sink;
   QUANTD_ASSIGN_OR_RETURN(
       const client::Outcome outcome,
-      client::Put(*connection_, {resident->info, true, true, options.method.method}, source, sink,
-                  call));
+      client::Put(*connection_, {resident->info.layers[0], true, true, options.method.method},
+                  source, sink, call));
   KeepParts(*resident, std::move(sink.parts));
   resident->handles.Set(outcome.handle);
   return Weights(std::move(resident));
 }
 
 absl::StatusOr<bool> Client::DropWeights(const Weights& weights, const CallOptions& call) const {
-  const client::InCall in_call;
-  QUANTD_RETURN_IF_ERROR(in_call.status());
-  v1::DropWeightsRequest request;
-  v1::DropWeightsResponse reply;
-  request.set_handle(weights.handle());
-  QUANTD_RETURN_IF_ERROR(connection_->Unary("DropWeights", request, reply, call));
-  return reply.found();
+  return client::Drop(*connection_, *weights.resident_, call);
 }
 
 absl::StatusOr<Tensor> Client::Matmul(const Weights& weights, const TensorView& x,

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "kernels/method/inputs.h"
-#include "kernels/ops/resident.h"
+#include "kernels/ops/block.h"
 
 namespace quantd {
 
@@ -21,7 +21,7 @@ struct SharedPart {
 };
 
 struct Request {
-  std::variant<Operation, PutWeightsOp, ResidentMatmulOp> op;
+  std::variant<Operation, PutWeightsOp, ResidentMatmulOp, PutBlockOp, ApplyOp> op;
   std::vector<SharedPart> shared = {};
   std::optional<ops::Origin> origin = {};
   absl::Duration timeout = absl::InfiniteDuration();

@@ -206,6 +206,42 @@ Request RequestOf(const v1::MatmulHeader& header) {
       OptionalType(header.output(), "output"), header.reproducible(), header.report_missing()}};
 }
 
+Request RequestOf(const v1::BlockInfo& message) {
+  const auto check_known = [](const Message& one) {
+    Require(one.GetReflection()->GetUnknownFields(one).empty(),
+            "put_block has a field that this server does not know");
+  };
+  check_known(message);
+  check_known(message.experts());
+  Require(v1::Activation_IsValid(message.activation()), "activation has the unknown value ",
+          message.activation());
+  BlockRecipe recipe;
+  if (message.activation() != v1::ACTIVATION_UNSPECIFIED)
+    recipe.activation = static_cast<Activation>(message.activation());
+  if (const v1::ExpertRange& experts = message.experts(); message.has_experts())
+    recipe.experts = {experts.first(), experts.count(), experts.total()};
+  Require(message.layers_size() <= ops::kMaxProjections, "layers: there are ",
+          message.layers_size(), "; the limit is ", ops::kMaxProjections);
+  PutBlockOp op{{{}, recipe}};
+  for (const v1::BlockLayer& layer : message.layers()) {
+    check_known(layer);
+    op.block.layers.push_back(
+        {InfoOf(layer.weights(), "weights"), true, OptionalType(layer.bias(), "bias")});
+  }
+  return {op};
+}
+
+Request RequestOf(const v1::ApplyHeader& header) {
+  Require(header.action() != v1::ApplyHeader::ACTION_UNSPECIFIED &&
+              v1::ApplyHeader::Action_IsValid(header.action()),
+          "action is not set, or is one that this server does not know");
+  const auto action = static_cast<ApplyOp::Action>(header.action());
+  return {ApplyOp{header.handle(), action, header.layer(),
+                  action == ApplyOp::Action::kDequantize ? TensorInfo() : TensorOf(header.x(), "x"),
+                  header.top_k(), OptionalType(header.output(), "output"), header.reproducible(),
+                  header.report_missing()}};
+}
+
 void WriteOptions(const Request& request, v1::OperationOptions& out) {
   for (const SharedPart& shared : request.shared) {
     v1::SharedPart& entry = *out.add_shared();
@@ -256,6 +292,46 @@ void ToProto(const ResidentMatmulOp& op, v1::MatmulHeader& header) {
   header.set_report_missing(op.report_missing);
 }
 
+void ToProto(const PutBlockOp& op, v1::BlockInfo& message) {
+  for (const WeightsInfo& layer : op.block.layers) {
+    v1::BlockLayer& entry = *message.add_layers();
+    ToProto(layer.quantized, *entry.mutable_weights());
+    entry.set_bias(NumberOf(layer.bias));
+  }
+  const auto [activation, experts] = op.block.recipe.value_or(BlockRecipe());
+  if (activation) message.set_activation(static_cast<v1::Activation>(*activation));
+  if (!experts) return;
+  message.mutable_experts()->set_first(experts->first);
+  message.mutable_experts()->set_count(experts->count);
+  message.mutable_experts()->set_total(experts->total);
+}
+
+void ToProto(const ApplyOp& op, v1::ApplyHeader& header) {
+  header.set_handle(op.handle);
+  header.set_action(static_cast<v1::ApplyHeader::Action>(op.action));
+  header.set_layer(op.layer);
+  wire::ToProto(op.x, *header.mutable_x());
+  header.set_top_k(op.top_k);
+  header.set_output(NumberOf(op.output));
+  header.set_reproducible(op.reproducible);
+  header.set_report_missing(op.report_missing);
+}
+
+// `Op` is that of the message's `header`.
+template <class Wire, class Op>
+std::string SerializeAs(const Request& request) {
+  Wire message;
+  if (const auto* op = std::get_if<Op>(&request.op)) {
+    ToProto(*op, *message.mutable_header());
+  } else if (const auto* put = std::get_if<PutWeightsOp>(&request.op)) {
+    if constexpr (requires { message.put(); }) ToProto(*put, *message.mutable_put());
+  } else if constexpr (requires { message.put_block(); }) {
+    ToProto(std::get<PutBlockOp>(request.op), *message.mutable_put_block());
+  }
+  WriteOptions(request, *message.mutable_options());
+  return message.SerializeAsString();
+}
+
 void ReadMessage(const std::string& envelope, Message& message) {
   Require(message.ParseFromString(envelope), "header is not valid Protocol Buffers");
 }
@@ -267,16 +343,20 @@ std::optional<Request> WithOptions(std::optional<Request> request, bool has_opti
   return request;
 }
 
-// The two RPCs of resident weights are read without reflection, which would slow a small matmul.
+// The RPCs of resident weights are read without reflection, which would slow a small matmul.
 template <class Wire>
 std::optional<Request> ParseAs(const std::string& envelope) {
   Wire message;
   ReadMessage(envelope, message);
   std::optional<Request> request;
   if (message.has_header()) request = RequestOf(message.header());
-  if constexpr (std::is_same_v<Wire, v1::MatmulRequest>) {
+  if constexpr (requires { message.put(); }) {
     Require(!message.has_put() || !request, "header and put are both set");
     if (message.has_put()) request = RequestOf(message.put());
+  }
+  if constexpr (requires { message.put_block(); }) {
+    Require(!message.has_put_block() || !request, "put_block is set beside header or put");
+    if (message.has_put_block()) request = RequestOf(message.put_block());
   }
   return WithOptions(std::move(request), message.has_options(), message.options());
 }
@@ -333,7 +413,8 @@ Rpc RpcFor(const Request& request) {
   if (const auto* operation = std::get_if<Operation>(&request.op)) {
     return std::visit([](const auto& op) { return op.kRpc; }, *operation);
   }
-  return std::holds_alternative<PutWeightsOp>(request.op) ? PutWeightsOp::kRpc : MatmulOp::kRpc;
+  if (std::holds_alternative<ApplyOp>(request.op)) return ApplyOp::kRpc;
+  return std::holds_alternative<ResidentMatmulOp>(request.op) ? MatmulOp::kRpc : PutWeightsOp::kRpc;
 }
 
 std::string Serialize(Rpc rpc, const Request& request) {
@@ -344,20 +425,9 @@ std::string Serialize(Rpc rpc, const Request& request) {
     WriteOptions(request, Mutable<v1::OperationOptions>(*message, "options"));
     return message->SerializeAsString();
   }
-  if (rpc == PutWeightsOp::kRpc) {
-    v1::PutWeightsRequest message;
-    ToProto(std::get<PutWeightsOp>(request.op), *message.mutable_header());
-    WriteOptions(request, *message.mutable_options());
-    return message.SerializeAsString();
-  }
-  v1::MatmulRequest message;
-  if (const auto* put = std::get_if<PutWeightsOp>(&request.op)) {
-    ToProto(*put, *message.mutable_put());
-  } else {
-    ToProto(std::get<ResidentMatmulOp>(request.op), *message.mutable_header());
-  }
-  WriteOptions(request, *message.mutable_options());
-  return message.SerializeAsString();
+  if (rpc == PutWeightsOp::kRpc) return SerializeAs<v1::PutWeightsRequest, PutWeightsOp>(request);
+  if (rpc == ApplyOp::kRpc) return SerializeAs<v1::ApplyRequest, ApplyOp>(request);
+  return SerializeAs<v1::MatmulRequest, ResidentMatmulOp>(request);
 }
 
 absl::StatusOr<std::optional<Request>> Parse(Rpc rpc, const std::string& envelope) {
@@ -365,6 +435,7 @@ absl::StatusOr<std::optional<Request>> Parse(Rpc rpc, const std::string& envelop
   return Checked([&] {
     if (rpc == MatmulOp::kRpc) return ParseAs<v1::MatmulRequest>(envelope);
     if (rpc == PutWeightsOp::kRpc) return ParseAs<v1::PutWeightsRequest>(envelope);
+    if (rpc == ApplyOp::kRpc) return ParseAs<v1::ApplyRequest>(envelope);
     return ParseOperation(rpc, envelope);
   });
 }

@@ -26,9 +26,10 @@ struct StreamingRpc {
 };
 // Those that the schema has.
 const std::vector<StreamingRpc>& StreamingRpcs();
+// A block's put counts as a PutWeights, though only Apply carries it.
 Rpc RpcFor(const Request& request);
 
-// The fields of the first message of `request`. `rpc` is its own, or QuantizedMatmul for a put.
+// The fields of the first message of `request`. `rpc` is its own, or one that carries puts.
 std::string Serialize(Rpc rpc, const Request& request);
 
 // The request that a message starts, if it starts one. This refuses what the values cannot hold,

@@ -35,6 +35,7 @@ add_executable(quantd_tests
   cli/quantd_test.cc
   cli/replicas_test.cc
   cli/security_test.cc
+  conformance/apply_test.cc
   conformance/blocks_test.cc
   conformance/codec_test.cc
   conformance/golden_test.cc

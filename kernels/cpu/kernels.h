@@ -18,6 +18,7 @@ struct Context {
 class Sizer : public ops::Sizer {
  public:
   bool HasMethods() const override { return true; }
+  bool HasBlocks() const override { return true; }
   bool Has(const Scheme& /*scheme*/) const override { return true; }
   int64_t ScratchBytes(const ops::Task& task) const override;
   int64_t PackedBytes(const format::Matrix& /*weights*/, bool /*transpose*/,
@@ -34,12 +35,16 @@ void Run(const ops::CompareTask& task, const Context& context);
 void Run(const ops::SearchTask& task, const Context& context);
 void Run(const ops::GgmlTask& task, const Context& context);
 void Run(const ops::GptqTask& task, const Context& context);
+void Run(const ops::ActivateTask& task, const Context& context);
+void Run(const ops::ExpertsTask& task, const Context& context);
 // These kernels read weights as they are stored, so there is nothing to do.
 inline void Run(const ops::PrepackTask& /*task*/, const Context& /*context*/) {}
 
 inline void Run(const std::vector<ops::Task>& tasks, const Context& context) {
   for (const ops::Task& task : tasks) std::visit([&](const auto& one) { Run(one, context); }, task);
 }
+
+int64_t ScratchBytesOf(const ops::ExpertsTask& task);
 
 // The instruction set in use, such as "AVX2".
 const char* SimdName();

@@ -205,6 +205,7 @@ void Run(const ops::MatmulTask& task, const Context& context) {
 }
 
 int64_t Sizer::ScratchBytes(const ops::Task& task) const {
+  if (const auto* experts = std::get_if<ops::ExpertsTask>(&task)) return ScratchBytesOf(*experts);
   format::DryPasses passes;
   if (const auto* quantize = std::get_if<ops::QuantizeTask>(&task)) {
     ops::RunQuantize(*quantize, passes);

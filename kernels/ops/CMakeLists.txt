@@ -1,5 +1,5 @@
-add_library(quantd_ops operands.cc resident.cc turns.cc)
-quantd_headers(quantd_ops operands.h resident.h subject.h task.h turns.h definitions/*.h)
+add_library(quantd_ops block.cc block_tasks.cc operands.cc resident.cc turns.cc)
+quantd_headers(quantd_ops block.h block_tasks.h operands.h resident.h subject.h task.h turns.h definitions/*.h)
 quantd_header_of_folder(quantd_ops definitions)
 quantd_include(quantd_ops ${CMAKE_CURRENT_SOURCE_DIR}/include)
 target_link_libraries(quantd_ops PUBLIC quantd_method)
@@ -14,5 +14,5 @@ quantd_include(quantd_ops ${CMAKE_CURRENT_BINARY_DIR}/include)
 
 # What a backend needs to run tasks.
 add_library(quantd_passes INTERFACE)
-quantd_headers(quantd_passes compare.h int8_layer.h passes.h)
+quantd_headers(quantd_passes activation.h compare.h int8_layer.h passes.h)
 target_link_libraries(quantd_passes INTERFACE quantd_method_passes quantd_ops)

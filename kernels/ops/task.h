@@ -8,6 +8,7 @@
 #include "kernels/format/fault.h"
 #include "kernels/format/storage.h"
 #include "kernels/method/gptq_plan.h"
+#include "quantd/format/block.h"
 
 namespace quantd::ops {
 
@@ -106,8 +107,51 @@ struct CompareTask {
   float* errors = nullptr;
 };
 
+// A resident layer, with weights [N, K].
+struct Linear {
+  format::Matrix weights;
+  const void* bias = nullptr;
+  DType bias_dtype = DType::kF32;
+  void* packed = nullptr;
+};
+
+// The rows that go into one or more layers, and those that come out.
+struct RowsThrough {
+  int64_t count = 0;
+  const void* x = nullptr;
+  DType x_dtype = DType::kF32;
+  void* y = nullptr;
+  DType y_dtype = DType::kF32;
+};
+
+// Between the layers of a feed-forward network.
+struct ActivateTask {
+  Activation activation = Activation::kSilu;
+  bool gated = false;
+  const float* gate = nullptr;
+  const float* up = nullptr;
+  int64_t count = 0;
+  void* out = nullptr;
+  DType dtype = DType::kF32;
+};
+
+// Reports a number outside the layer as Fault::Kind::kNotFinite. One outside the range adds
+// nothing.
+struct ExpertsTask {
+  Activation activation = Activation::kSilu;
+  ExpertRange range;
+  // The first expert's. Each later one's parts and biases lie `stride` bytes further on.
+  std::vector<Linear> layers;
+  int64_t stride = 0;
+  RowsThrough rows;
+  // Both are [rows, top_k].
+  int64_t top_k = 0;
+  const int32_t* numbers = nullptr;
+  const float* shares = nullptr;
+};
+
 using Task = std::variant<QuantizeTask, DequantizeTask, MatmulTask, PrepackTask, CompareTask,
-                          SearchTask, GgmlTask, GptqTask>;
+                          SearchTask, GgmlTask, GptqTask, ActivateTask, ExpertsTask>;
 
 // These run in order, so each may use all of `scratch`.
 struct TaskList {
@@ -122,6 +166,8 @@ class Sizer {
 
   // Whether there are kernels for SearchTask and GptqTask.
   virtual bool HasMethods() const { return false; }
+  // The same for ActivateTask and ExpertsTask.
+  virtual bool HasBlocks() const { return false; }
   virtual bool Has(const Scheme& scheme) const { return !format::TraitsOf(scheme).cpu_only; }
   virtual int64_t ScratchBytes(const Task& task) const = 0;
   // What a PrepackTask writes, for matmuls of these weights with an `x` of that type. 0 if they

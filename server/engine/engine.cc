@@ -9,14 +9,26 @@
 namespace quantd::server {
 namespace {
 
+absl::Status NoKernels(const std::string& what, const Device& device) {
+  return absl::UnimplementedError(absl::StrCat(what, " has no kernels for ", device.properties().id,
+                                               "; use a server that runs with --backend=cpu"));
+}
+
 absl::Status CheckRuns(const Scheme& scheme, const Method& method, const Device& device) {
   const ops::Sizer& kernels = device.driver().sizer();
   const bool known = kernels.Has(scheme);
   if (known && (method == Method() || kernels.HasMethods())) return absl::OkStatus();
-  return absl::UnimplementedError(absl::StrCat(known ? "the method " : "the scheme ",
-                                               std::string(known ? Name(method) : Name(scheme)),
-                                               " has no kernels for ", device.properties().id,
-                                               "; use a server that runs with --backend=cpu"));
+  return NoKernels(absl::StrCat(known ? "the method " : "the scheme ",
+                                std::string(known ? Name(method) : Name(scheme))),
+                   device);
+}
+
+absl::Status CheckHolds(const ResidentInfo& info, const Method& method, const Device& device) {
+  if (info.recipe && !device.driver().sizer().HasBlocks()) return NoKernels("a block", device);
+  for (const WeightsInfo& layer : info.layers) {
+    QUANTD_RETURN_IF_ERROR(CheckRuns(layer.quantized.scheme, method, device));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -90,11 +102,18 @@ Engine::Started Engine::Start(const Request& request, Caller caller,
   caller.origin = request.origin;
   if (const auto* put = std::get_if<PutWeightsOp>(&request.op)) {
     kept = nullptr;
-    return StartPut(*put, request, caller, kept);
+    return StartPut(*put, {{put->weights}}, request, caller, kept);
+  }
+  if (const auto* put = std::get_if<PutBlockOp>(&request.op)) {
+    kept = nullptr;
+    return StartPut(*put, put->block, request, caller, kept);
   }
   const auto earlier = std::exchange(kept, nullptr);
   if (const auto* matmul = std::get_if<ResidentMatmulOp>(&request.op)) {
     return StartResident(*matmul, request, caller);
+  }
+  if (const auto* apply = std::get_if<ApplyOp>(&request.op)) {
+    return StartResident(*apply, request, caller);
   }
   return StartPlain(std::get<Operation>(request.op), request, caller);
 }
@@ -109,18 +128,19 @@ Engine::Started Engine::StartPlain(const Operation& operation, const Request& re
       [&](size_t device) { return StartPipeline(device, program, signature, caller, nullptr); });
 }
 
-Engine::Started Engine::StartPut(const PutWeightsOp& op, const Request& request, Caller& caller,
-                                 std::shared_ptr<const Weights>& kept) {
+template <class Put>
+Engine::Started Engine::StartPut(const Put& op, const ResidentInfo& info, const Request& request,
+                                 Caller& caller, std::shared_ptr<const Weights>& kept) {
   QUANTD_ASSIGN_OR_RETURN(const Signature signature,
                           Checked([&] { return ops::WireSignature(op); }));
   // The parts that come back are hashed on their way, so only inputs can be shared.
   QUANTD_RETURN_IF_ERROR(Admit({signature.inputs, {}}, ops::Describe(op), request, caller));
   const auto start = [&](size_t number) -> Started {
     Device& device = *devices_[number];
-    QUANTD_RETURN_IF_ERROR(CheckRuns(op.weights.quantized.scheme, op.method, device));
+    QUANTD_RETURN_IF_ERROR(CheckHolds(info, MethodOf(request), device));
     QUANTD_ASSIGN_OR_RETURN(auto lease, pool_->Join(caller.waker));
     QUANTD_ASSIGN_OR_RETURN(const std::shared_ptr<Weights> weights,
-                            weights_->Prepare(number, {op.weights, device.driver().sizer()}));
+                            weights_->Prepare(number, {info, device.driver().sizer()}));
     Plan plan({op, weights->layout}, pool_->slot_bytes(), device.driver().sizer(), caller.shared);
     Room room(TermsFor(number), plan.held_bytes(), weights);
     // Only what can never fit is refused now, since these may turn out to be resident already.
@@ -134,7 +154,7 @@ Engine::Started Engine::StartPut(const PutWeightsOp& op, const Request& request,
   };
   const auto load = [&](size_t device) {
     const Budget& budget = weights_->budget(device);
-    const WeightsLayout layout(op.weights, devices_[device]->driver().sizer());
+    const WeightsLayout layout(info, devices_[device]->driver().sizer());
     const bool fits = weights_->CouldFit(device, budget, layout.bytes) &&
                       weights_->CouldFit(device, devices_[device]->memory(), layout.bytes);
     return fits ? budget.used() : INT64_MAX;
@@ -142,8 +162,8 @@ Engine::Started Engine::StartPut(const PutWeightsOp& op, const Request& request,
   return Place(caller, load, start);
 }
 
-Engine::Started Engine::StartResident(const ResidentMatmulOp& op, const Request& request,
-                                      Caller& caller) {
+template <class Op>
+Engine::Started Engine::StartResident(const Op& op, const Request& request, Caller& caller) {
   std::shared_ptr<const Weights> weights = weights_->Find(op.handle);
   if (weights == nullptr) {
     if (op.report_missing) return nullptr;

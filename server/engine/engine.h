@@ -54,7 +54,7 @@ class Engine {
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
-  // A PutWeights leaves its weights in `kept`, which must outlive it, and so safe from eviction.
+  // A put leaves its weights in `kept`, which must outlive it, and so safe from eviction.
   // Null for unknown weights, if the request has `report_missing`.
   absl::StatusOr<std::unique_ptr<Execution>> Start(const Request& request, Caller caller,
                                                    std::shared_ptr<const Weights>& kept);
@@ -75,9 +75,12 @@ class Engine {
   Engine(std::shared_ptr<uint8_t> pool_memory, const EngineOptions& options);
 
   Started StartPlain(const Operation& operation, const Request& request, Caller& caller);
-  Started StartPut(const PutWeightsOp& op, const Request& request, Caller& caller,
+  // `info` is what the put leaves.
+  template <class Put>
+  Started StartPut(const Put& op, const ResidentInfo& info, const Request& request, Caller& caller,
                    std::shared_ptr<const Weights>& kept);
-  Started StartResident(const ResidentMatmulOp& op, const Request& request, Caller& caller);
+  template <class Op>
+  Started StartResident(const Op& op, const Request& request, Caller& caller);
   Started StartPipeline(size_t device, const Program& program, const Signature& signature,
                         Caller& caller, const std::shared_ptr<const Weights>& weights);
   Room::Terms TermsFor(size_t device);

@@ -3,8 +3,8 @@
 namespace quantd::server {
 
 Report ReportFor(const Program& program, const Signature& signature, const std::string& device) {
-  const QuantizedInfo& subject = program.subject();
-  Report report{device, Name(subject.scheme), signature.outputs, Elements(subject.tensor.shape)};
+  Report report{device, Name(program.subject().scheme), signature.outputs, program.elements()};
+  report.block = program.block_kind();
   if (program.method() != Method()) report.method = Name(program.method());
   report.rows = program.operands().rows;
   for (const Part& part : signature.inputs) report.input_bytes += part.bytes();

@@ -56,7 +56,9 @@ struct Report {
   int64_t elements = 0;
   // Empty for `nearest`, and where no codes are chosen.
   std::string_view method = {};
-  // Of x, in a matmul.
+  // The kind of the block that is run, or empty.
+  std::string_view block = {};
+  // Of x, in a matmul or a block.
   int64_t rows = 0;
   int64_t input_bytes = 0;
   int64_t output_bytes = 0;

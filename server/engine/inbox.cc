@@ -26,8 +26,11 @@ absl::Status Inbox::Add(const std::string& part, uint64_t offset, absl::Cord dat
                                    [&](const Stream& known) { return known.name == part; });
   if (stream == parts_.end()) {
     const auto name = [](std::string* out, const Stream& known) { *out += known.name; };
+    // A block may have thousands, and gRPC limits the length of a status.
+    const auto end = parts_.begin() + std::min<int64_t>(std::ssize(parts_), 32);
     return Invalid("chunk.part is ", Quoted(part),
-                   ", but this operation takes: ", absl::StrJoin(parts_, ", ", name));
+                   ", but this operation takes: ", absl::StrJoin(parts_.begin(), end, ", ", name),
+                   end == parts_.end() ? "" : " and more");
   }
   if (stream->shared != nullptr) {
     return Invalid("part '", part, "' is in shared memory, so it takes no chunks");

@@ -10,6 +10,9 @@
 namespace quantd::server {
 namespace {
 
+// Only a block has more parts, and it sends them one after another.
+constexpr int64_t kMostWaitingParts = format::kMaxParts;
+
 std::vector<Part> PartsOf(const std::vector<Plan::Place>& places) {
   std::vector<Part> parts;
   parts.reserve(places.size());
@@ -85,10 +88,11 @@ class Pipeline::Step : public Device::Job {
 
 Pipeline::Pipeline(Plan plan, Report report, Caller caller, Resources resources)
     // Each part may wait for a slot's worth, and a client may lead with one of them by 4 MiB.
-    : Execution(
-          std::move(report),
-          Inbox(PartsOf(plan.inputs()), caller.shared,
-                std::ssize(plan.inputs()) * resources.slot_bytes + (4 << 20), resources.reorder)),
+    : Execution(std::move(report), Inbox(PartsOf(plan.inputs()), caller.shared,
+                                         std::min(std::ssize(plan.inputs()), kMostWaitingParts) *
+                                                 resources.slot_bytes +
+                                             (4 << 20),
+                                         resources.reorder)),
       shared_(std::make_shared<Shared>(std::move(plan), std::move(caller), resources)),
       device_(resources.device),
       room_(std::move(resources.room)),
@@ -193,7 +197,7 @@ absl::StatusOr<Pipeline::Attempt> Pipeline::StartLoad() {
     }
     if (input.checked) {
       const std::span loaded(step->todo.slot, bytes);
-      QUANTD_RETURN_IF_ERROR(Checked([&] { plan().program().Check(offset, loaded); }));
+      QUANTD_RETURN_IF_ERROR(Checked([&] { plan().program().Check(input.part, offset, loaded); }));
     }
     step->todo.mirror = shared_->BasesFor().Of(input) + (offset - due.offset);
     step->todo.upload_end = bytes;
@@ -205,12 +209,13 @@ absl::StatusOr<Pipeline::Attempt> Pipeline::StartLoad() {
 absl::StatusOr<Pipeline::Attempt> Pipeline::StartStoreConstants() {
   const std::vector<uint8_t>& constants = plan().program().constants();
   const std::optional<int64_t> offset = plan().program().constants_offset();
-  if (!offset || constants.empty() || started_ > 0 || turn_ > 0) return Attempt::kNoneLeft;
+  const int64_t done = started_ * slot_bytes_;
+  if (!offset || done >= std::ssize(constants) || turn_ > 0) return Attempt::kNoneLeft;
   QUANTD_ASSIGN_OR_RETURN(auto step, NewStep());
   if (step == nullptr) return Attempt::kNeedsSlot;
-  std::ranges::copy(constants, step->todo.slot);
-  step->todo.mirror = shared_->BasesFor().weights + *offset;
-  step->todo.upload_end = std::ssize(constants);
+  step->todo.mirror = shared_->BasesFor().weights + *offset + done;
+  step->todo.upload_end = std::min(slot_bytes_, std::ssize(constants) - done);
+  std::memcpy(step->todo.slot, constants.data() + done, step->todo.upload_end);
   return Submit(std::move(step));
 }
 

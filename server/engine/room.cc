@@ -9,6 +9,8 @@ absl::Status Room::Update(int64_t arrived, int64_t expected) {
   if (taken() || (arrived < expected && arrived < terms_.least_for_advance)) {
     return absl::OkStatus();
   }
+  // With no input to wait for, as in a Dequantize of resident weights, there is only the header.
+  if (expected == 0 && filled_ == nullptr) return Take(false);
   if (arrived == expected || arrived >= terms_.earnest_bytes) return Take(true);
   auto advance = std::make_unique<Budget::Claim>(terms_.advances);
   if (!vacant() || !advance->Resize(bytes())) return absl::OkStatus();

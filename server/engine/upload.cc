@@ -8,9 +8,9 @@
 
 namespace quantd::server {
 
-Upload::Hasher::Hasher(const WeightsInfo& info)
+Upload::Hasher::Hasher(const ResidentInfo& info)
     : ok_(hash_ != nullptr && EVP_DigestInit_ex(hash_.get(), EVP_sha256(), nullptr) == 1) {
-  const std::string preamble = HandlePreamble(info);
+  const std::string preamble = PreambleOf(info);
   Add(preamble.data(), preamble.size());
 }
 

@@ -9,7 +9,7 @@
 
 namespace quantd::server {
 
-// A PutWeights. The handle is the hash of what the device holds in the end, read back, so it is the
+// A put. The handle is the hash of what the device holds in the end, read back, so it is the
 // same for weights quantized on arrival, and a client that rewrites shared memory cannot fool it.
 class Upload : public Pipeline {
  public:
@@ -24,7 +24,7 @@ class Upload : public Pipeline {
   // Takes the stored parts' bytes, in order.
   class Hasher {
    public:
-    explicit Hasher(const WeightsInfo& info);
+    explicit Hasher(const ResidentInfo& info);
     void Add(const void* bytes, size_t size);
     absl::StatusOr<std::string> Handle();
 

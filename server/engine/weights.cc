@@ -16,6 +16,7 @@ WeightStore::Stats WeightStore::stats() const {
   const Lock lock(mutex_);
   Stats stats = stats_;
   stats.resident = std::ssize(order_);
+  for (const Entry& entry : order_) stats.blocks += entry.weights->layout.info.recipe ? 1 : 0;
   return stats;
 }
 

@@ -38,6 +38,7 @@ class WeightStore {
  public:
   struct Stats {
     int64_t resident = 0;
+    int64_t blocks = 0;
     int64_t hits = 0;
     int64_t misses = 0;
     int64_t evictions = 0;

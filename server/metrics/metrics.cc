@@ -65,6 +65,7 @@ class Metrics::Families {
     set(shared_allocations_, engine_.regions().allocations().used());
     const WeightStore::Stats weights = engine_.weights().stats();
     set(weights_resident_, weights.resident);
+    set(blocks_resident_, weights.blocks);
     raise(weights_lookups_.Add({{"result", "hit"}}), weights.hits);
     raise(weights_lookups_.Add({{"result", "miss"}}), weights.misses);
     raise(weights_evictions_, weights.evictions);
@@ -99,6 +100,7 @@ class Metrics::Families {
       AddCounter("elements_total", "Values quantized or dequantized, or weights multiplied.");
   Family<Counter>& flops =
       AddCounter("matmul_flops_total", "Arithmetic operations of matmuls: 2 M N K each.");
+  Family<Counter>& block_runs = AddCounter("block_runs_total", "Runs of blocks, by their kind.");
   Family<Histogram>& latency = Add(prometheus::BuildHistogram(), "operation_seconds",
                                    "Time from an operation's header to its summary.");
   Family<Histogram>& phases = Add(prometheus::BuildHistogram(), "phase_seconds",
@@ -134,8 +136,9 @@ class Metrics::Families {
   Family<Gauge>& weights_used_ =
       AddGauge("weights_used_bytes", "Device memory that resident weights hold.");
   Gauge& weights_resident_ = AddGauge("weights_resident", "Handles that name weights.").Add({});
+  Gauge& blocks_resident_ = AddGauge("blocks_resident", "Those handles that name blocks.").Add({});
   Family<Counter>& weights_lookups_ =
-      AddCounter("weights_lookups_total", "Matmuls that named a handle, by hit or miss.");
+      AddCounter("weights_lookups_total", "Operations that named a handle, by hit or miss.");
   Counter& weights_evictions_ =
       AddCounter("weights_evictions_total", "Idle weights that were freed to make room.").Add({});
   Gauge& connections_ = AddGauge("connections", "Open gRPC connections.").Add({});
@@ -180,9 +183,10 @@ void Metrics::CallEnded(const std::string& rpc, absl::StatusCode code) {
 
 struct Metrics::Series {
   Series(Families& all, const std::string& rpc, const Report& report)
-      : key(rpc, report.scheme, report.device) {
+      : key(rpc, report.scheme, report.device, report.block) {
     prometheus::Labels labels = {{"scheme", std::string(report.scheme)}, {"device", report.device}};
-    if (rpc == "QuantizedMatmul") flops = &all.flops.Add(labels);
+    if (rpc == MatmulOp::kRpc || rpc == ApplyOp::kRpc) flops = &all.flops.Add(labels);
+    if (!report.block.empty()) runs = &all.block_runs.Add({{"kind", std::string(report.block)}});
     labels["rpc"] = rpc;
     operations = &all.operations.Add(labels);
     elements = &all.elements.Add(labels);
@@ -197,9 +201,10 @@ struct Metrics::Series {
     phases = {phase("queue"), phase("upload"), phase("kernel"), phase("download")};
   }
 
-  std::tuple<std::string, std::string_view, std::string> key;
-  // Null except for a matmul.
+  std::tuple<std::string, std::string_view, std::string, std::string_view> key;
+  // Null except for the RPCs that multiply, and for a block's run.
   Counter* flops = nullptr;
+  Counter* runs = nullptr;
   Counter* operations;
   Counter* elements;
   Counter* bytes_in;
@@ -209,7 +214,7 @@ struct Metrics::Series {
 };
 
 void Metrics::Recorder::Record(const std::string& rpc, const Report& report) {
-  if (last_ == nullptr || last_->key != std::tie(rpc, report.scheme, report.device)) {
+  if (last_ == nullptr || last_->key != std::tie(rpc, report.scheme, report.device, report.block)) {
     last_ = std::make_shared<Series>(families_, rpc, report);
   }
   const auto elements = static_cast<double>(report.elements);
@@ -217,6 +222,7 @@ void Metrics::Recorder::Record(const std::string& rpc, const Report& report) {
     last_->flops->Increment(2 * static_cast<double>(report.rows) * elements);
     families_.batch_size.Observe(report.batch_size);
   }
+  if (last_->runs != nullptr) last_->runs->Increment();
   last_->operations->Increment();
   last_->elements->Increment(elements);
   last_->bytes_in->Increment(static_cast<double>(report.input_bytes));

@@ -52,7 +52,7 @@ absl::Status Session::Advance() {
   outbox_.AddSummary(report);
   finished_ = {running_, std::move(report)};
   execution_ = nullptr;
-  // Only a matmul's stream goes on to use what it has put.
+  // The other streams go on to use what they have put.
   if (rpc_ == PutWeightsOp::kRpc) kept_ = nullptr;
   return absl::OkStatus();
 }

@@ -1,4 +1,4 @@
-// A handle is the SHA-256 of HandlePreamble and then of every stored part. Released handles must
+// A handle is the SHA-256 of PreambleOf and then of every stored part. Released handles must
 // never change: replicas of different releases have to agree on them.
 #pragma once
 
@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "kernels/format/fields.h"
-#include "kernels/ops/resident.h"
+#include "kernels/ops/block.h"
 
 namespace quantd::server {
 
@@ -46,6 +46,24 @@ inline std::string HandlePreamble(const WeightsInfo& info) {
   print("transpose", info.transpose);
   print("bias", info.bias);
   return text + " " + ToString(tensor.shape) + "\n";
+}
+
+inline std::string PreambleOf(const ResidentInfo& info) {
+  std::string text;
+  if (const std::optional<BlockRecipe>& recipe = info.recipe) {
+    text = "block";
+    const FieldPrinter print{text};
+    print("layers", info.layers.size());
+    print("activation", recipe->activation);
+    if (const std::optional<ExpertRange>& experts = recipe->experts) {
+      print("first", experts->first);
+      print("count", experts->count);
+      print("total", experts->total);
+    }
+    text += "\n";
+  }
+  for (const WeightsInfo& layer : info.layers) text += HandlePreamble(layer);
+  return text;
 }
 
 }  // namespace quantd::server

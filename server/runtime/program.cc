@@ -2,7 +2,17 @@
 
 #include <algorithm>
 
+#include "kernels/ops/block_tasks.h"
+
 namespace quantd::server {
+namespace {
+
+const WeightsInfo& OnlyLayerOf(const WeightsLayout& weights) {
+  Require(!weights.info.recipe, "the handle names a block, which is for the RPC Apply");
+  return weights.info.layers[0];
+}
+
+}  // namespace
 
 Program::Program(Operation operation)
     : operation_(std::move(operation)),
@@ -10,11 +20,18 @@ Program::Program(Operation operation)
       constants_(format::Tables(subject().scheme)) {}
 
 Program::Program(const ResidentMatmulOp& op, const WeightsLayout& weights)
-    : operation_(ops::FullMatmul(weights.info, op)),
-      operands_(ops::Describe(weights.info, op)),
+    : operation_(ops::FullMatmul(OnlyLayerOf(weights), op)),
+      operands_(ops::Describe(OnlyLayerOf(weights), op)),
       weights_(&weights),
       // Where the matmul is whole, as with outliers, each row depends on the others.
       joinable_(!op.reproducible && !op.bias && !operands_.whole) {}
+
+Program::Program(const ApplyOp& op, const WeightsLayout& weights)
+    : operation_(ops::OperationOf(weights.info, op)),
+      operands_(ops::Describe(weights.info, op)),
+      weights_(&weights),
+      applied_(op),
+      joinable_(op.action == ApplyOp::Action::kRun && !op.reproducible) {}
 
 Program::Program(const PutWeightsOp& op, const WeightsLayout& weights)
     : operation_(ops::QuantizeFor(op)),
@@ -23,6 +40,38 @@ Program::Program(const PutWeightsOp& op, const WeightsLayout& weights)
       constants_(weights.tables),
       puts_(true),
       runs_operation_(op.quantize) {}
+
+Program::Program(const PutBlockOp& op, const WeightsLayout& weights)
+    : operation_(DequantizeOp{op.block.layers.at(0).quantized}),
+      operands_(ops::Describe(op)),
+      weights_(&weights),
+      constants_(weights.tables),
+      puts_(true),
+      runs_operation_(false) {}
+
+const BlockRecipe* Program::recipe() const {
+  const bool runs = applied_ && applied_->action == ApplyOp::Action::kRun;
+  return runs && weights_->info.recipe ? &*weights_->info.recipe : nullptr;
+}
+
+int64_t Program::elements() const {
+  if (applied_ && recipe() != nullptr) return ops::WeightsForRow(weights_->info, applied_->top_k);
+  if (!puts_) return Elements(subject().tensor.shape);
+  int64_t sum = 0;
+  for (const WeightsInfo& layer : weights_->info.layers)
+    sum += weights_->info.experts() * Elements(layer.quantized.tensor.shape);
+  return sum;
+}
+
+std::string_view Program::block_kind() const {
+  return recipe() != nullptr ? ops::KindOf(*recipe()) : "";
+}
+
+void Program::Check(const Part& part, int64_t offset, std::span<const uint8_t> bytes) const {
+  if (weights_ == nullptr || !weights_->info.recipe)
+    return ops::CheckContent(operation_, offset, bytes);
+  format::CheckContent(weights_->info.layer(ops::LayerOfPart(part.name)).quantized, offset, bytes);
+}
 
 int64_t Program::OffsetOf(const ops::Operand& operand) const {
   return std::ranges::find(weights_->items, operand.part.name, &WeightsLayout::Item::name)->offset;
@@ -33,31 +82,59 @@ std::optional<int64_t> Program::constants_offset() const {
 }
 
 bool Program::JoinsWith(const Program& other) const {
-  const auto dtype = [](const ops::Operand& operand) { return operand.part.tensor.dtype; };
+  const auto unit = [](const ops::Operand& operand) {
+    return std::pair(operand.part.tensor.dtype, operand.part.unit_bytes);
+  };
   return joinable_ && other.joinable_ && weights_ == other.weights_ &&
-         std::ranges::equal(operands_.inputs, other.operands_.inputs, {}, dtype, dtype) &&
-         std::ranges::equal(operands_.outputs, other.operands_.outputs, {}, dtype, dtype);
+         std::ranges::equal(operands_.inputs, other.operands_.inputs, {}, unit, unit) &&
+         std::ranges::equal(operands_.outputs, other.operands_.outputs, {}, unit, unit);
 }
 
-bool Program::computes() const { return runs_operation_ || weights_->packed_bytes > 0; }
+bool Program::computes() const {
+  return runs_operation_ || std::ranges::any_of(weights_->layers, [](const auto& layer) {
+           return layer.packed_bytes > 0;
+         });
+}
 
 ops::Bindings Program::BindingsIn(const Memory& memory) const {
   ops::Bindings at;
   at.tables = memory.constants != nullptr ? memory.constants : constants_.data();
   at.packed = at.workspace = memory.workspace;
-  if (weights_ != nullptr) weights_->Bind(memory.weights, at);
+  if (weights_ != nullptr) weights_->Bind(memory.weights, applied_ ? applied_->layer : 0, at);
   // Last, since a caller's operand takes the place of a resident one of the same name.
   at.Add(memory.operands);
   return at;
 }
 
+void Program::Narrow(ops::Piece piece, ops::Bindings& at) const {
+  if (const auto* matmul = std::get_if<MatmulOp>(&operation_)) {
+    if (!matmul->bias) at.Set("bias", nullptr);
+    return;
+  }
+  for (const Part& part : operands_.layout.parts) {
+    at.Set(part.name, format::At(static_cast<uint8_t*>(at[part.name]),
+                                 piece.first * operands_.grain * part.unit_bytes));
+  }
+}
+
 std::vector<ops::Task> Program::Bind(ops::Piece piece, const Memory& memory,
                                      format::ScratchArena& intermediates) const {
-  const ops::Bindings at = BindingsIn(memory);
+  if (applied_ && recipe() != nullptr) {
+    std::vector<ops::Linear> layers;
+    layers.reserve(weights_->layers.size());
+    for (int64_t i = 0; i < std::ssize(weights_->layers); ++i)
+      layers.push_back(weights_->LinearAt(memory.weights, i));
+    return ops::BlockTasks(*recipe(), std::move(layers), weights_->stride, *applied_, operands_,
+                           piece, memory.operands, intermediates);
+  }
+  ops::Bindings at = BindingsIn(memory);
+  if (applied_) Narrow(piece, at);
   std::vector<ops::Task> tasks;
   if (runs_operation_) tasks = ops::Tasks(operation_, operands_, piece, at, intermediates);
-  if (puts_ && weights_->packed_bytes > 0) {
-    tasks.emplace_back(ops::PrepackTask{weights_->MatrixAt(at), at.packed});
+  for (int64_t i = 0; puts_ && i < std::ssize(weights_->layers); ++i) {
+    if (weights_->layers[i].packed_bytes == 0) continue;
+    const ops::Linear layer = weights_->LinearAt(memory.weights, i);
+    tasks.emplace_back(ops::PrepackTask{layer.weights, layer.packed});
   }
   return tasks;
 }

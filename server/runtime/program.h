@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/ops/resident.h"
+#include "kernels/ops/block.h"
 #include "kernels/ops/turns.h"
 #include "server/runtime/weights_layout.h"
 
@@ -35,12 +35,19 @@ class Program {
   // These throw FormatError. The layout must outlive the program.
   explicit Program(Operation operation);
   Program(const ResidentMatmulOp& op, const WeightsLayout& weights);
-  // Fills the weights' memory. Its outputs are all that they store, read back.
+  Program(const ApplyOp& op, const WeightsLayout& weights);
+  // These fill the weights' memory. Their outputs are all that it stores, read back.
   Program(const PutWeightsOp& op, const WeightsLayout& weights);
+  Program(const PutBlockOp& op, const WeightsLayout& weights);
 
   // Those that cross to the device and back.
   const ops::Operands& operands() const { return operands_; }
+  // Of a block, this is the first layer.
   const QuantizedInfo& subject() const { return Subject(operation_); }
+  // The values that it converts or puts, or the weights by which it multiplies each row.
+  int64_t elements() const;
+  // That of the block which it runs, or empty.
+  std::string_view block_kind() const;
   // Of a resident operand, in the weights' allocation.
   int64_t OffsetOf(const ops::Operand& operand) const;
 
@@ -75,12 +82,14 @@ class Program {
   std::vector<std::string> Warnings(const uint8_t* note) const { return turns_.Warnings(note); }
 
   // For an operand that is `checked`: its bytes from `offset` on. Throws FormatError.
-  void Check(int64_t offset, std::span<const uint8_t> bytes) const {
-    ops::CheckContent(operation_, offset, bytes);
-  }
+  void Check(const Part& part, int64_t offset, std::span<const uint8_t> bytes) const;
 
  private:
+  // Null unless it runs a block.
+  const BlockRecipe* recipe() const;
   ops::Bindings BindingsIn(const Memory& memory) const;
+  // Makes the bindings of a whole resident layer those that one piece of an ApplyOp reads.
+  void Narrow(ops::Piece piece, ops::Bindings& at) const;
   std::vector<ops::Task> Bind(ops::Piece piece, const Memory& memory,
                               format::ScratchArena& intermediates) const;
   // The program's matmul, if the weights of that come with the operation.
@@ -90,6 +99,8 @@ class Program {
   ops::Operands operands_;
   ops::Turns turns_{operation_};
   const WeightsLayout* weights_ = nullptr;
+  // Its layer is the one that `operation_` reads.
+  std::optional<ApplyOp> applied_;
   std::vector<uint8_t> constants_;
   bool puts_ = false;
   bool runs_operation_ = true;

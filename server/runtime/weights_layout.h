@@ -4,32 +4,43 @@
 #include <string>
 #include <vector>
 
-#include "kernels/ops/resident.h"
+#include "kernels/ops/block.h"
 
 namespace quantd::server {
 
-// Where resident weights keep each of their parts, and what the kernels need besides, in one
-// allocation.
+// Where resident weights, or all the layers of a block, keep each of their parts, and what the
+// kernels need besides, in one allocation.
 struct WeightsLayout {
   struct Item {
     std::string name;
     int64_t offset = 0;
   };
 
-  // `weights` must have passed ops::Describe.
-  WeightsLayout(WeightsInfo weights, const ops::Sizer& sizer);
+  // One of `info.layers`. Its items have the names of a matmul's operands.
+  struct Layer {
+    Layout layout;
+    std::vector<Item> items = {};
+    // Within `tables`.
+    int64_t tables_offset = 0;
+    int64_t packed_offset = 0;
+    int64_t packed_bytes = 0;
+  };
 
-  // `base` is null while tasks are only being sized.
-  void Bind(uint8_t* base, ops::Bindings& at) const;
-  // Of bound weights.
-  format::Matrix MatrixAt(const ops::Bindings& at) const;
+  // `resident` must have passed ops::Describe.
+  WeightsLayout(ResidentInfo resident, const ops::Sizer& sizer);
 
-  WeightsInfo info;
+  // `base` is null while tasks are only being sized. `layer` is numbered through all the experts.
+  void Bind(uint8_t* base, int64_t layer, ops::Bindings& at) const;
+  ops::Linear LinearAt(uint8_t* base, int64_t layer) const;
+
+  ResidentInfo info;
+  std::vector<Layer> layers;
+  // All the stored parts, by their names on the wire and in the order of the handle's hash.
   std::vector<Item> items;
+  // From each of an expert's items to the same of the next.
+  int64_t stride = 0;
   std::vector<uint8_t> tables;
   int64_t tables_offset = 0;
-  int64_t packed_offset = 0;
-  int64_t packed_bytes = 0;
   int64_t bytes = 0;
 };
 

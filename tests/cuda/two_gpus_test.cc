@@ -66,6 +66,18 @@ TEST_F(FakeGpuTest, AMethodWithoutKernelsIsRefusedByName) {
                     StatusCode::kUnimplemented, "gptq has no kernels for cuda:0"));
 }
 
+TEST_F(FakeGpuTest, ABlockIsRefusedButALayerIsServed) {
+  ASSERT_TRUE(Start({.gpus = {{}}}).ok());
+  const Client& client = server_->client();
+  const Tensor values = Filled(DType::kF16, {64, 64}, 1);
+  const Weights weights = Must(client.PutWeights(Must(Reference().Quantize(values, Nf4{}))));
+  EXPECT_TRUE(Must(client.GetInfo()).blocks.empty());
+  EXPECT_TRUE(Fails(client.PutBlock({{{weights.tensor()}}}).status(), StatusCode::kUnimplemented,
+                    "a block has no kernels for cuda:0"));
+  EXPECT_EQ(Must(client.MatmulLayer(weights, values, {.backward = true})).info, values.info);
+  EXPECT_EQ(Must(client.DequantizeLayer(weights)).info, values.info);
+}
+
 TEST_F(FakeGpuTest, ASchemeWithoutKernelsIsRefusedByName) {
   ASSERT_TRUE(Start({.gpus = {{}}}).ok());
   const Client& client = server_->client();

@@ -80,6 +80,18 @@ class Author {
     }
   }
 
+  ResidentInfo Block(const WeightsInfo& first) {
+    BlockRecipe recipe;
+    if (input_.ConsumeBool())
+      recipe.activation = static_cast<Activation>(input_.ConsumeIntegralInRange(1, 7));
+    if (input_.ConsumeBool()) recipe.experts = {Rarely() ? Dimension() : 1, 2, Dimension()};
+    ResidentInfo block{{input_.ConsumeIntegralInRange<size_t>(1, 3), first}, recipe};
+    for (WeightsInfo& layer : block.layers) layer.transpose = true;
+    if (Rarely()) block.layers[0].quantized = Info();
+    if (recipe.activation) std::ranges::reverse(block.layers.back().quantized.tensor.shape);
+    return block;
+  }
+
   std::string Header(wire::Rpc rpc) {
     const WeightsInfo weights{Info(), input_.ConsumeBool(),
                               Rarely() ? std::optional(Type()) : std::nullopt};
@@ -91,16 +103,30 @@ class Author {
     const int kind = input_.ConsumeIntegralInRange(0, 2);
     Request request;
     absl::StatusOr<Signature> signature;
-    if (rpc == PutWeightsOp::kRpc || (rpc == MatmulOp::kRpc && kind == 1)) {
-      const PutWeightsOp put{putting_ = weights, input_.ConsumeBool(), input_.ConsumeBool(),
+    if (rpc == ApplyOp::kRpc && kind == 0) {
+      const PutBlockOp put{putting_ = Block(weights)};
+      request.op = put;
+      signature = Checked([&] { return ops::WireSignature(put); });
+    } else if (rpc == ApplyOp::kRpc && kind == 2) {
+      const ApplyOp apply{handle_,
+                          static_cast<ApplyOp::Action>(input_.ConsumeIntegralInRange(1, 4)),
+                          input_.ConsumeIntegralInRange(0, 6), rows_for(resident_.layers[0]),
+                          input_.ConsumeIntegralInRange(0, 3)};
+      request.op = apply;
+      signature = Checked([&] { return ops::Describe(resident_, apply).signature(); });
+    } else if (rpc == PutWeightsOp::kRpc || rpc == ApplyOp::kRpc ||
+               (rpc == MatmulOp::kRpc && kind == 1)) {
+      putting_ = {{weights}};
+      const PutWeightsOp put{weights, input_.ConsumeBool(), input_.ConsumeBool(),
                              MethodFor(weights.quantized)};
       request.op = put;
       signature = Checked([&] { return ops::WireSignature(put); });
     } else if (rpc == MatmulOp::kRpc && kind == 2) {
-      const ResidentMatmulOp matmul{
-          .handle = handle_, .x = rows_for(resident_), .report_missing = input_.ConsumeBool()};
+      const ResidentMatmulOp matmul{.handle = handle_,
+                                    .x = rows_for(resident_.layers[0]),
+                                    .report_missing = input_.ConsumeBool()};
       request.op = matmul;
-      signature = Checked([&] { return ops::Describe(resident_, matmul).signature(); });
+      signature = Checked([&] { return ops::Describe(resident_.layers[0], matmul).signature(); });
     } else {
       Operation operation = ops::FullMatmul(weights, {"", rows_for(weights)});
       if (rpc == QuantizeOp::kRpc)
@@ -140,8 +166,8 @@ class Author {
 
   FuzzedDataProvider& input_;
   std::vector<Owed> owed_;
-  WeightsInfo putting_;
-  WeightsInfo resident_;
+  ResidentInfo putting_{{WeightsInfo()}};
+  ResidentInfo resident_{{WeightsInfo()}};
   std::string handle_ = "none";
 };
 

@@ -47,7 +47,7 @@ TEST(Program, OperandsHaveRoles) {
 
 TEST(Program, APutIsAListOfTasksThatShareScratch) {
   const PutWeightsOp put{{{Nf4{}, Weights16()}}, true};
-  const server::WeightsLayout layout(put.weights, FixedSizer());
+  const server::WeightsLayout layout({{put.weights}}, FixedSizer());
   const server::Program program(put, layout);
   std::vector<uint8_t> weights(layout.bytes);
   const ops::TaskList list = program.Tasks({0, 16}, {.weights = weights.data()});
@@ -55,8 +55,8 @@ TEST(Program, APutIsAListOfTasksThatShareScratch) {
   const auto& prepack = std::get<ops::PrepackTask>(list.tasks[1]);
   EXPECT_EQ(std::get<ops::QuantizeTask>(list.tasks[0]).out.storage.parts,
             prepack.weights.storage.parts);
-  EXPECT_EQ(prepack.packed, weights.data() + layout.packed_offset);
-  EXPECT_EQ(layout.packed_bytes, 1024);
+  EXPECT_EQ(prepack.packed, weights.data() + layout.layers[0].packed_offset);
+  EXPECT_EQ(layout.layers[0].packed_bytes, 1024);
   EXPECT_EQ(program.ScratchBytes(FixedSizer(), {0, 16}), FixedSizer().ScratchBytes(prepack));
 }
 
@@ -92,13 +92,13 @@ TEST(Program, TasksAreSizedWithTheSamePartsAsTheyRunWith) {
   for (const Scheme& scheme : {Scheme(Int4{}), Scheme(Int4{.g_idx = true}),
                                Scheme(Int4{.symmetric = false}), Scheme(Nf4{}), Scheme(Int8{})}) {
     const QuantizedInfo info{scheme, Weights16()};
-    const server::WeightsLayout layout({info}, sizer);
+    const server::WeightsLayout layout({{{info}}}, sizer);
     std::vector<uint8_t> weights(layout.bytes);
     const server::Program resident(ResidentMatmulOp{"", x}, layout);
     const int64_t bits =
         sizer.ScratchBytes(resident.Tasks({0, 2}, {.weights = weights.data()}).tasks.at(0));
     EXPECT_GT(bits, 0);
-    EXPECT_EQ(layout.packed_bytes, bits);
+    EXPECT_EQ(layout.layers[0].packed_bytes, bits);
     EXPECT_EQ(resident.ScratchBytes(sizer, {0, 2}), bits);
     const server::Program by_parts(MatmulOp{info, x});
     EXPECT_EQ(by_parts.WorkspaceBytes(sizer), bits);

@@ -14,6 +14,7 @@
 #include <string>
 #include <vector>
 
+#include "quantd/format/block.h"
 #include "quantd/format/operation.h"
 #include "quantd/io.h"
 
@@ -118,6 +119,39 @@ struct ResidentMatmulOptions {
   bool reproducible = false;
 };
 
+struct BlockLayer {
+  // [N, K].
+  QuantizedView weights;
+  std::optional<TensorView> bias = {};
+};
+
+struct BlockView {
+  // In the recipe's order. With experts, each one's follow the last one's, and are like them.
+  std::vector<BlockLayer> layers;
+  BlockRecipe recipe = {};
+  // If set, the client keeps this in place of a copy of the bytes. It must keep them as they are,
+  // as the mapping of a file does.
+  std::shared_ptr<const void> owner = nullptr;
+};
+
+struct BlockOptions {
+  // For a block of experts: those of each row of x and their weights, both [rows, top_k].
+  int64_t top_k = 0;
+  absl::Span<const int32_t> experts = {};
+  absl::Span<const float> expert_weights = {};
+  // By default the type of `x`.
+  std::optional<DType> output = {};
+  // As in ResidentMatmulOptions.
+  bool reproducible = false;
+};
+
+struct LayerOptions {
+  // For y = x W, with no bias, as a backward pass needs. The weights must be [N, K].
+  bool backward = false;
+  // See MatmulOp::output.
+  std::optional<DType> output = {};
+};
+
 // How an operation went. The phases are the server's, summed over pieces that overlap.
 struct Summary {
   std::string device;
@@ -153,6 +187,8 @@ struct ServerInfo {
   std::map<std::string, int64_t> limits;
   // Those that it can run. An older server lists none, and has only "nearest".
   std::vector<std::string> methods = {};
+  // The kinds of block that it can run.
+  std::vector<std::string> blocks = {};
 };
 
 // Paths of PEM files, which are read again as they change.
@@ -203,9 +239,39 @@ class Weights {
 
  private:
   friend class Client;
+  friend class ResidentLayer;
   explicit Weights(std::shared_ptr<client::Resident> resident) : resident_(std::move(resident)) {}
 
   std::shared_ptr<client::Resident> resident_;
+};
+
+// A block that a server keeps on its device. It is sent again as Weights are, and is as safe to
+// share.
+class ResidentBlock {
+ public:
+  const std::string& handle() const;
+
+ private:
+  friend class Client;
+  friend class ResidentLayer;
+  explicit ResidentBlock(std::shared_ptr<client::Resident> resident)
+      : resident_(std::move(resident)) {}
+
+  std::shared_ptr<client::Resident> resident_;
+};
+
+// Resident weights, or one of a block's layers, by its place in BlockView::layers.
+class ResidentLayer {
+ public:
+  ResidentLayer(const Weights& weights) : resident_(weights.resident_) {}
+  ResidentLayer(const ResidentBlock& block, int64_t number)
+      : resident_(block.resident_), number_(number) {}
+
+ private:
+  friend class Client;
+
+  std::shared_ptr<client::Resident> resident_;
+  int64_t number_ = 0;
 };
 
 // Memory that a server on this host reads and writes by itself. Copies share it.
@@ -259,6 +325,21 @@ class Client {
   absl::StatusOr<Summary> MatmulInto(const Weights& weights, const TensorView& x, MutableByteView y,
                                      const ResidentMatmulOptions& options = {},
                                      const CallOptions& call = {}) const;
+
+  // An older server answers UNIMPLEMENTED to all but DropBlock.
+  absl::StatusOr<ResidentBlock> PutBlock(const BlockView& block,
+                                         const CallOptions& call = {}) const;
+  absl::StatusOr<bool> DropBlock(const ResidentBlock& block, const CallOptions& call = {}) const;
+  // Gives one tensor for each projection, and otherwise one in all.
+  absl::StatusOr<std::vector<Tensor>> RunBlock(const ResidentBlock& block, const TensorView& x,
+                                               const BlockOptions& options = {},
+                                               const CallOptions& call = {}) const;
+  // These send no weights to a server that has them.
+  absl::StatusOr<Tensor> MatmulLayer(const ResidentLayer& layer, const TensorView& x,
+                                     const LayerOptions& options = {},
+                                     const CallOptions& call = {}) const;
+  absl::StatusOr<Tensor> DequantizeLayer(const ResidentLayer& layer,
+                                         const CallOptions& call = {}) const;
 
   // Needs a unix: address. A part that lies in the buffer then crosses no socket in this client's
   // calls. After a call has failed, the server may go on with its parts for a moment.

@@ -59,14 +59,16 @@ Request RequestOf(const std::string& rpc, const nb::bytes& message) {
 }
 
 // What a server would answer first.
-nb::bytes OutputsOf(const Request& request) {
-  const auto* put = std::get_if<PutWeightsOp>(&request.op);
-  const Signature signature =
-      Must(put != nullptr ? Checked([&] { return ops::WireSignature(*put); })
-                          : Describe(std::get<Operation>(request.op)));
+nb::bytes HeaderFor(const Signature& signature) {
   v1::ResponseHeader header;
   for (const Part& part : signature.outputs) wire::ToProto(part, *header.add_parts());
   return BytesOf(header);
+}
+
+nb::bytes OutputsOf(const Request& request) {
+  const auto* put = std::get_if<PutWeightsOp>(&request.op);
+  return HeaderFor(Must(put != nullptr ? Checked([&] { return ops::WireSignature(*put); })
+                                       : Describe(std::get<Operation>(request.op))));
 }
 
 nb::bytes DescribeLayout(const nb::bytes& message) {
@@ -75,14 +77,25 @@ nb::bytes DescribeLayout(const nb::bytes& message) {
   return BytesOf(Must(wire::Describe(request)));
 }
 
-// Resident weights whose bytes stay in Python's arrays.
+// Resident weights, or a block, whose bytes stay in Python's arrays.
 struct BorrowedWeights {
   BorrowedWeights(const Request& put, std::map<std::string, Input> its_arrays,
                   const std::string& handle)
       : arrays(std::move(its_arrays)) {
-    resident.info = std::get<PutWeightsOp>(put.op).weights;
+    if (const auto* block = std::get_if<PutBlockOp>(&put.op)) {
+      resident.info = block->block;
+      Must(Checked([&] { return ops::WireSignature(*block); }));
+    } else {
+      resident.info = {{std::get<PutWeightsOp>(put.op).weights}};
+    }
     resident.inputs = ViewsOf(arrays);
     resident.handles.Set(handle);
+  }
+
+  // Python's may be newer, if the plain form has put them.
+  client::Resident& Under(const std::string& handle) {
+    if (!handle.empty() && handle != resident.handles.latest()) resident.handles.Set(handle);
+    return resident;
   }
 
   std::map<std::string, Input> arrays;
@@ -103,6 +116,16 @@ struct Product {
 
   TensorInfo x;
   ResidentMatmulOptions options;
+  Signature signature;
+};
+
+// The same for the RPC Apply.
+struct Application {
+  Application(const BorrowedWeights& weights, const Request& request)
+      : op(std::get<ApplyOp>(request.op)),
+        signature(Must(client::SignatureFor(weights.resident, op))) {}
+
+  ApplyOp op;
   Signature signature;
 };
 
@@ -174,14 +197,35 @@ class Connection {
                        const Product& product, const Input& x, const Output& y,
                        const std::optional<Input>& bias,
                        const std::optional<Input>& x_stats) const {
-    client::Resident& resident = weights.resident;
-    if (handle != resident.handles.latest()) resident.handles.Set(handle);
+    client::Resident& resident = weights.Under(handle);
     ResidentMatmulOptions matmul = product.options;
     if (bias && matmul.bias) matmul.bias->data = ViewOf(*bias);
     if (x_stats) matmul.x_stats = ViewOf(*x_stats);
     call.Run([&](const CallOptions& options) {
       return client::Multiply(*inner_, resident, product.signature, {product.x, ViewOf(x)},
                               ViewOf(y), matmul, options)
+          .status();
+    });
+    return resident.handles.latest();
+  }
+
+  // These two take and return handles likewise.
+  std::string PutBlock(Call& call, BorrowedWeights& block, const std::string& handle) const {
+    client::Resident& resident = block.Under(handle);
+    call.Run(
+        [&](const CallOptions& options) { return client::PutBlock(*inner_, resident, options); });
+    return resident.handles.latest();
+  }
+
+  std::string Apply(Call& call, BorrowedWeights& weights, const std::string& handle,
+                    const Application& application, const std::map<std::string, Input>& inputs,
+                    const std::map<std::string, Output>& outputs) const {
+    client::Resident& resident = weights.Under(handle);
+    const auto sources = ViewsOf(inputs);
+    const auto sinks = ViewsOf(outputs);
+    call.Run([&](const CallOptions& options) {
+      return client::Apply(*inner_, resident, application.op, application.signature, sources, sinks,
+                           options)
           .status();
     });
     return resident.handles.latest();
@@ -237,6 +281,9 @@ NB_MODULE(_quantd, module) {
       .def(nb::init<const BorrowedWeights&, int, Shape, int, int, bool>())
       .def_prop_ro("dtype", [](const Product& one) { return static_cast<int>(one.y().dtype); })
       .def_prop_ro("shape", [](const Product& one) { return one.y().shape; });
+  nb::class_<Application>(module, "Application")
+      .def(nb::init<const BorrowedWeights&, const Request&>())
+      .def("outputs", [](const Application& one) { return HeaderFor(one.signature); });
   const nb::arg any;
   // A converted copy would take the output with it.
   const auto exact = nb::arg().noconvert();
@@ -248,6 +295,8 @@ NB_MODULE(_quantd, module) {
       .def("run", &Connection::Run, any, any, any, exact)
       .def("multiply", &Connection::Multiply, any, any, any, any, any, exact, nb::arg().none(),
            nb::arg().none())
+      .def("put_block", &Connection::PutBlock)
+      .def("apply", &Connection::Apply, any, any, any, any, any, exact)
       .def("allocate", &Connection::Allocate)
       .def("share", &Connection::Share);
 }
