@@ -42,6 +42,10 @@ class Product:
     @property
     def shape(self) -> list[int]: ...
 
+class Application:
+    def __init__(self, weights: Weights, request: Request, /) -> None: ...
+    def outputs(self) -> bytes: ...
+
 class Connection:
     def __init__(
         self,
@@ -68,6 +72,17 @@ class Connection:
         y: Any,
         bias: Any,
         x_stats: Any,
+        /,
+    ) -> str: ...
+    def put_block(self, call: Call, block: Weights, handle: str, /) -> str: ...
+    def apply(
+        self,
+        call: Call,
+        weights: Weights,
+        handle: str,
+        application: Application,
+        inputs: dict[str, Any],
+        outputs: dict[str, Any],
         /,
     ) -> str: ...
     def allocate(self, call: Call, size: int, /) -> npt.NDArray[np.uint8]: ...

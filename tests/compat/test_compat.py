@@ -64,6 +64,30 @@ def test_a_method_is_never_taken_for_rounding(form, method):
                 call(values, "affine", **options)
 
 
+def test_layers_are_sent_to_a_server_that_has_no_blocks(server, form):
+    values = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+    with (
+        Server(program=program("old", "quantd")) as running,
+        quantd.Client(running.address) as old,
+        quantd.Client(server.address) as new,
+    ):
+        weights = old.put_weights(values, "nf4", bias=values[0])
+        block = new.put_block([weights.tensor], biases=[values[0]])
+        assert old.info().blocks == []
+        for refused in (
+            lambda: old.put_block([weights.tensor]),
+            lambda: old.run_block(block, values),
+        ):
+            with pytest.raises(quantd.QuantdError, match="too old for blocks"):
+                refused()
+        for layer in (weights, block.layer(0)):
+            np.testing.assert_array_equal(old.dequantize(layer), new.dequantize(layer))
+            for transpose in (True, False):
+                got = old.matmul(layer, values, transpose=transpose, out=np.empty_like(values))
+                expected = new.matmul(layer, values, transpose=transpose)
+                np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
 def contents(path):
     with safe_open(path, "np") as file:
         return file.metadata(), sorted(deserialize(path.read_bytes()))

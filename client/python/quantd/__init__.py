@@ -4,11 +4,15 @@ from quantd._aio import AsyncClient
 from quantd._client import Client, ServerInfo
 from quantd._credentials import Tls
 from quantd._errors import InvalidArgumentError, QuantdError, QuantdWarning
-from quantd._values import Part, QuantizedTensor, Weights
+from quantd._fleet import Fleet
+from quantd._values import Block, BlockLayer, Part, QuantizedTensor, Weights
 
 __all__ = [
     "AsyncClient",
+    "Block",
+    "BlockLayer",
     "Client",
+    "Fleet",
     "InvalidArgumentError",
     "Part",
     "QuantdError",

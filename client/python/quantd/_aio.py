@@ -68,6 +68,8 @@ class AsyncClient:
     dequantize = _awaitable(Client.dequantize)
     matmul = _awaitable(Client.matmul)
     put_weights = _awaitable(Client.put_weights)
+    put_block = _awaitable(Client.put_block)
+    run_block = _awaitable(Client.run_block)
     drop_weights = _awaitable(Client.drop_weights)
     parts_of = _awaitable(Client.parts_of)
     empty = _awaitable(Client.empty)

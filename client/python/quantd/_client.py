@@ -21,19 +21,20 @@ from quantd._arrays import (
     short_name,
     size_of,
 )
+from quantd._blocks import choices_of, make_block, sum_shards
 from quantd._call import Call
 from quantd._channels import Channels
 from quantd._connection import Connection
 from quantd._credentials import Credentials, PathLike, Tls
-from quantd._errors import InvalidArgumentError, QuantdWarning
+from quantd._errors import InvalidArgumentError, QuantdError, QuantdWarning
 from quantd._layers import in_one_call
 from quantd._methods import NEAREST, method_of
 from quantd._outputs import Outputs
 from quantd._plain import Plain
 from quantd._schema import DTYPE_NAMES, Message, dtype_number, quantized_info
 from quantd._target import target_for
-from quantd._values import Part, QuantizedTensor, Weights
-from quantd._way import Matmul, Way, put_header
+from quantd._values import Block, BlockLayer, Part, QuantizedTensor, Weights, home_of, put_header
+from quantd._way import Action, Matmul, Room, Way
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class ServerInfo:
     schemes: list[str]
     limits: dict[str, int]
     methods: list[str] = field(default_factory=list)
+    blocks: list[str] = field(default_factory=list)
 
 
 def _as_dict(message: Message) -> dict[str, Any]:
@@ -122,7 +124,8 @@ class Client:
         reply = self._way.unary(Call(timeout, None), "GetInfo")
         devices = [_as_dict(device) for device in reply.devices]
         limits, methods = _as_dict(reply.limits), list(reply.methods) or ["nearest"]
-        return ServerInfo(reply.version, devices, list(reply.schemes), limits, methods)
+        schemes, blocks = list(reply.schemes), list(reply.blocks)
+        return ServerInfo(reply.version, devices, schemes, limits, methods, blocks)
 
     def quantize(
         self,
@@ -195,24 +198,47 @@ class Client:
 
     def dequantize(
         self,
-        tensor: QuantizedTensor,
+        tensor: QuantizedTensor | Weights | BlockLayer,
         *,
         out: Array | None = None,
         timeout: float | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> Array:
-        way, codes = self._way, tensor.parts.get("codes")
+        """Resident weights are not sent to a server that has them."""
+        own = tensor if isinstance(tensor, QuantizedTensor) else tensor.tensor
+        way, codes = self._way, own.parts.get("codes")
         call = Call(timeout, metadata, way.gpu_of(codes, out))
-        layout, parts = self._layout_of(tensor, call), self._parts(tensor, call, call.gpu)
+        layout, parts = self._layout_of(own, call), self._parts(own, call, call.gpu)
         given = None if out is None else {"values": out}
         outputs = Outputs(given, parts.values(), device_of(codes), call.gpu)
-        values = outputs.add("values", tensor.dtype, tuple(tensor.shape))
-        way.codec(call, "Dequantize", layout.info, layout.described, values, parts, NEAREST)
+        values = outputs.add("values", own.dtype, tuple(own.shape))
+        if isinstance(tensor, QuantizedTensor) or not self._apply(
+            call, tensor, Action("ACTION_DEQUANTIZE"), {}, lambda *_: values
+        ):
+            way.codec(call, "Dequantize", layout.info, layout.described, values, parts, NEAREST)
         return outputs.finish("values")
+
+    def _apply(
+        self,
+        call: Call,
+        layer: Weights | BlockLayer,
+        action: Action,
+        rows: dict[str, Buffer],
+        room: Room,
+    ) -> bool:
+        """False if the server cannot, and so needs the layer's parts."""
+        resident, number = home_of(layer)
+        try:
+            self._way.apply(call, resident, action._replace(layer=number), rows, room)
+        except QuantdError as error:
+            if error.code != "UNIMPLEMENTED":
+                raise
+            return False
+        return True
 
     def matmul(
         self,
-        weights: QuantizedTensor | Weights,
+        weights: QuantizedTensor | Weights | BlockLayer,
         x: Array,
         *,
         bias: Array | None = None,
@@ -226,7 +252,8 @@ class Client:
     ) -> Array:
         """`x @ W.T + bias`, or with `transpose=False`, `x @ W + bias`.
 
-        Resident weights bring their own `transpose`, and their own bias unless one is given.
+        Resident weights bring their own `transpose`, and their own bias unless one is given. Those
+        of shape [N, K] also take `transpose=False`, as a backward pass does, which adds no bias.
         `output` is the result's type, such as "f32"; with `out`, it is that one's by default.
         `x_stats` goes with i8 `x`. `reproducible` keeps the call out of batches, in which its last
         bits depend on the other callers.
@@ -248,18 +275,24 @@ class Client:
         inputs = [one for one in matmul[:3] if isinstance(one, Buffer)]
         outputs = Outputs(None if out is None else {"y": out}, inputs, device_of(x), gpu)
 
-        def room(dtype: str, shape: Shape) -> Buffer:
-            return outputs.add("y", dtype, shape)
-
-        if isinstance(weights, Weights):
-            if transpose not in (None, weights.transpose):
-                raise InvalidArgumentError(f"the weights were put with transpose={not transpose}")
-            way.multiply(call, weights, matmul, room)
-        else:
-            info, parts = self._layout_of(weights, call).info, self._parts(weights, call, gpu)
-            inputs += parts.values()
-            request = matmul.request(weights=info, transpose=transpose is None or transpose)
-            way.multiply_by_parts(call, request, parts, matmul, room)
+        if isinstance(weights, Weights) and transpose in (None, weights.transpose):
+            way.multiply(call, weights, matmul, outputs.add)
+            return outputs.finish("y")
+        transpose = transpose is None or transpose
+        if not isinstance(weights, QuantizedTensor):
+            if not weights.transpose:
+                raise InvalidArgumentError("the weights were put with transpose=False")
+            name = "ACTION_MULTIPLY" if transpose else "ACTION_MULTIPLY_BACK"
+            action = Action(name, x=matmul.x[:2], output=matmul.output)
+            if bias is None and self._apply(call, weights, action, matmul.rows(), outputs.add):
+                return outputs.finish("y")
+            if bias is None and transpose and isinstance(weights, BlockLayer):
+                matmul = matmul._replace(bias=weights.block._inputs.get(f"{weights.number}.bias"))
+            weights = weights.tensor
+        info, parts = self._layout_of(weights, call).info, self._parts(weights, call, gpu)
+        inputs += parts.values()
+        request = matmul.request(weights=info, transpose=transpose)
+        way.multiply_by_parts(call, request, parts, matmul, outputs.add)
         return outputs.finish("y")
 
     def put_weights(
@@ -315,7 +348,70 @@ class Client:
             tensor.parts[name] = part.to_array(None if device_of(weights) is None else "cpu")
         return Weights(handle, tensor, transpose, kept | (parts or sent))
 
-    def drop_weights(self, weights: Weights, *, timeout: float | None = None) -> bool:
+    def put_block(
+        self,
+        layers: Sequence[QuantizedTensor],
+        *,
+        biases: Sequence[Array | None] | None = None,
+        activation: str | None = None,
+        experts: int | range | None = None,
+        total_experts: int | None = None,
+        timeout: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> Block:
+        """With no `activation`, the layers are projections of one input. Each is [N, K].
+
+        With one, they are a feed-forward network: up and down, or gate, up and down.
+        With `experts`, a count or a range of `total_experts`, there is such a network for each.
+        The result shares the layers' memory, which may be a mapped file, and must not change.
+        """
+        call = Call(timeout, metadata)
+        block = make_block(
+            layers,
+            lambda tensor: self._parts(tensor, call, None),
+            biases,
+            activation,
+            experts,
+            total_experts,
+        )
+        self._way.put_block(call, block)
+        return block
+
+    def run_block(
+        self,
+        block: Block | Sequence[Block],
+        x: Array,
+        *,
+        experts: Array | None = None,
+        expert_weights: Array | None = None,
+        output: str | None = None,
+        reproducible: bool = False,
+        timeout: float | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> Array:
+        """Gives a list for projections. `experts` and `expert_weights` are [..., top_k].
+
+        Several blocks are shards of one, whose results are summed. The rest is as in `matmul`.
+        """
+        if not isinstance(block, Block):
+            options = {"experts": experts, "expert_weights": expert_weights, "output": output}
+            options |= {"reproducible": reproducible, "timeout": timeout, "metadata": metadata}
+            return sum_shards(self.run_block, block, x, options)
+        way = self._way
+        call = Call(timeout, metadata, way.gpu_of(x))
+        rows = Buffer.of(x, "x", call.gpu)
+        choices = choices_of(block, rows, experts, expert_weights)
+        top_k = choices["experts"].shape[-1] if choices else 0
+        dtype = 0 if output is None else dtype_number(output)
+        outputs = Outputs(None, (), device_of(x), call.gpu)
+        action = Action("ACTION_RUN", 0, rows[:2], top_k, dtype, bool(reproducible))
+        way.apply(call, block, action, {"x": rows} | choices, outputs.add)
+        results = [outputs.finish(name) for name in outputs.buffers]
+        return results if block._projects else results[0]
+
+    def drop_weights(
+        self, weights: Weights | Block | BlockLayer, *, timeout: float | None = None
+    ) -> bool:
         """Reaches one server, and says whether it had them. Other replicas evict them in time."""
         reply = self._way.unary(Call(timeout, None), "DropWeights", handle=weights.handle)
         return bool(reply.found)

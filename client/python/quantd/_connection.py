@@ -14,7 +14,7 @@ from quantd._channels import Channels, Line
 from quantd._errors import QuantdError, found_no_server, from_grpc
 from quantd._fork import GATE
 from quantd._schema import Message, message_class
-from quantd._streams import Headers, MatmulStream, Operation, Outcome, run_alone
+from quantd._streams import Headers, KeptStream, Operation, Outcome, run_alone
 from quantd._watch import Watch
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class Connection:
         self._watch = Watch(channels)
         self._lock = threading.Lock()
         self._busy = [0] * count
-        self._idle: deque[MatmulStream] = deque()
+        self._idle: deque[KeptStream] = deque()
         # The watch's thread may outlive this.
         GATE.closables.update((self, self._watch))
 
@@ -124,7 +124,7 @@ class Connection:
 
         return self._bulk(call, use)
 
-    def _take_idle(self) -> MatmulStream | None:
+    def _take_idle(self, rpc: str) -> KeptStream | None:
         with self._lock:
             old = [
                 one
@@ -134,18 +134,20 @@ class Connection:
             ]
             for stream in old:
                 self._idle.remove(stream)
-            newest = self._idle.pop() if self._idle else None
+            newest = next((one for one in reversed(self._idle) if one.rpc == rpc), None)
+            if newest is not None:
+                self._idle.remove(newest)
         for stream in old:
             # Its server may be frozen.
             stream.close(farewell=stream.line.generation == self._channels.generation)
         return newest
 
-    def with_matmul_stream(
-        self, call: Call, bulk: bool, use: Callable[[MatmulStream, Attempt], T]
+    def with_stream(
+        self, call: Call, rpc: str, bulk: bool, use: Callable[[KeptStream, Attempt], T]
     ) -> T:
         kept = not bulk and not call.headers
 
-        def run(stream: MatmulStream, attempt: Attempt) -> T:
+        def run(stream: KeptStream, attempt: Attempt) -> T:
             result = use(stream, attempt)
             if kept:
                 with self._lock:
@@ -155,10 +157,10 @@ class Connection:
             return result
 
         def on_new(attempt: Attempt, line: Line, headers: Headers) -> T:
-            return run(MatmulStream(line, headers), attempt)
+            return run(KeptStream(line, rpc, headers), attempt)
 
         def once(tries: int) -> T:
-            if kept and (idle := self._take_idle()) is not None:
+            if kept and (idle := self._take_idle(rpc)) is not None:
                 try:
                     return self._attempt(call, idle.line, lambda attempt: run(idle, attempt))
                 except QuantdError as error:

@@ -52,5 +52,7 @@ def from_grpc(error: grpc.RpcError, address: str) -> QuantdError:
     code, message = error.code().name, error.details() or ""
     if code == "UNAVAILABLE":
         message = f"server {address}: {message}"
+    elif code == "UNIMPLEMENTED" and not message:
+        message = "the server is too old for blocks and their layers"
     permanent = _trailers(error).get("grpc-retry-pushback-ms") == "-1"
     return from_status(code, message, code in _RETRYABLE and not permanent)

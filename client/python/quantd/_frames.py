@@ -33,11 +33,11 @@ def _chunk_head(part: str, offset: int, size: int) -> bytes:
     return _delimited(_CHUNKS, len(head) + size) + head
 
 
-def encode(header: bytes, first: dict[str, Bytes], abreast: dict[str, Bytes]) -> Iterator[bytes]:
-    """An operation's messages: the parts that every piece needs, then the others side by side."""
+def encode(header: bytes, *groups: dict[str, Bytes]) -> Iterator[bytes]:
+    """An operation's messages: one group after another, and each one's parts side by side."""
     pieces: list[bytes | memoryview] = [header]
     held = 0
-    for parts in (first, abreast):
+    for parts in groups:
         steps = -(-sum(data.size for data in parts.values()) // _MESSAGE_BYTES)
         for step in range(steps):
             if held >= _MESSAGE_BYTES // 2:

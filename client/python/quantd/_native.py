@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import _quantd
-from quantd._arrays import Array, Buffer, Bytes, gpu_of
+from quantd._arrays import Array, Buffer, Bytes, Shape, gpu_of
 from quantd._call import Call
 from quantd._credentials import PathLike, Tls
 from quantd._errors import InvalidArgumentError, QuantdError
 from quantd._methods import Method
 from quantd._schema import DTYPE_NAMES, DTYPE_NUMBERS, Message, message_class
-from quantd._values import Weights
-from quantd._way import Matmul, Room, put_header
+from quantd._values import Block, Resident, Weights
+from quantd._way import Action, Matmul, Room
 
 # Shared memory through which bulk work on a local socket is copied, as far as the server offers it.
 _STAGING_BYTES = 256 << 20
@@ -77,6 +77,37 @@ def _prepared_codec(rpc: str, info: bytes, method: bytes) -> _Prepared:
     if method:
         request.header.method.ParseFromString(method)
     return _prepared(rpc, request.SerializeToString())
+
+
+class _Borrowed:
+    """Weights or a block as the C++ client has them, and the last few actions on them."""
+
+    def __init__(self, resident: Resident) -> None:
+        put = message_class("ApplyRequest")(**resident._put).SerializeToString()
+        self.weights = _quantd.Weights(
+            _quantd.Request("Apply", put), _all_handed(resident._inputs), resident.handle
+        )
+        self._actions: dict[Action, tuple[_quantd.Application, list[tuple[str, str, Shape]]]] = {}
+
+    @staticmethod
+    def of(resident: Resident) -> "_Borrowed":
+        borrowed: _Borrowed = resident._native or _Borrowed(resident)
+        resident._native = borrowed
+        return borrowed
+
+    def prepare(self, action: Action) -> tuple[_quantd.Application, list[tuple[str, str, Shape]]]:
+        """With each output's name, type and shape."""
+        if (prepared := self._actions.get(action)) is None:
+            request = _quantd.Request("Apply", action.request().SerializeToString())
+            application = _quantd.Application(self.weights, request)
+            outputs = [
+                (part.name, DTYPE_NAMES[part.tensor.dtype], tuple(part.tensor.shape))
+                for part in message_class("ResponseHeader").FromString(application.outputs()).parts
+            ]
+            if len(self._actions) >= 32:
+                self._actions.clear()
+            prepared = self._actions[action] = application, outputs
+        return prepared
 
 
 class Native:
@@ -161,18 +192,13 @@ class Native:
         return self._run(call, _prepared("PutWeights", request), inputs, {})
 
     def multiply(self, call: Call, weights: Weights, matmul: Matmul, room: Room) -> None:
-        if (resident := weights._native) is None:
-            header = put_header(weights.tensor, weights.transpose, weights._inputs.get("bias"))
-            put = message_class("PutWeightsRequest")(header=header).SerializeToString()
-            resident = weights._native = _quantd.Weights(
-                _quantd.Request("PutWeights", put), _all_handed(weights._inputs), weights.handle
-            )
+        resident = _Borrowed.of(weights).weights
         x, bias, x_stats, output, reproducible = matmul
         bias_type = 0 if bias is None else DTYPE_NUMBERS[bias.dtype]
         product = _quantd.Product(
             resident, DTYPE_NUMBERS[x.dtype], x.shape, bias_type, output, reproducible
         )
-        y = room(DTYPE_NAMES[product.dtype], tuple(product.shape))
+        y = room("y", DTYPE_NAMES[product.dtype], tuple(product.shape))
         weights.handle = self._connection.multiply(
             _begin(call), resident, weights.handle, product, *map(_handed, (x, y, bias, x_stats))
         )
@@ -182,8 +208,22 @@ class Native:
     ) -> None:
         prepared = _prepared("QuantizedMatmul", request.SerializeToString())
         tensor = prepared.outputs["y"].tensor
-        y = room(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
+        y = room("y", DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
         self._run(call, prepared, parts | matmul.whole() | matmul.rows(), {"y": y})
+
+    def put_block(self, call: Call, block: Block) -> None:
+        weights = _Borrowed.of(block).weights
+        block.handle = self._connection.put_block(_begin(call), weights, block.handle)
+
+    def apply(
+        self, call: Call, resident: Resident, action: Action, rows: dict[str, Buffer], room: Room
+    ) -> None:
+        borrowed = _Borrowed.of(resident)
+        application, wanted = borrowed.prepare(action)
+        outputs = {output[0]: _handed(room(*output)) for output in wanted}
+        resident.handle = self._connection.apply(
+            _begin(call), borrowed.weights, resident.handle, application, _all_handed(rows), outputs
+        )
 
     def allocate(self, call: Call, size: int) -> Bytes:
         try:

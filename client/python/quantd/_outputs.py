@@ -38,6 +38,8 @@ class Outputs:
         self.buffers: dict[str, Buffer] = {}
 
     def add(self, name: str, dtype: str, shape: Shape, is_part: bool = False) -> Buffer:
+        if name in self.buffers:
+            return self.buffers[name]
         if self._given is None:
             buffer = Buffer.empty(dtype, shape, self._gpu)
         else:

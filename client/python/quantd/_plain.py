@@ -10,10 +10,10 @@ from quantd._connection import Connection
 from quantd._errors import QuantdError
 from quantd._methods import Method
 from quantd._schema import DTYPE_NAMES, Message, message_class
-from quantd._streams import MatmulStream, Operation, Outcome
+from quantd._streams import KeptStream, Operation, Outcome
 from quantd._stripes import Codec
-from quantd._values import Weights
-from quantd._way import Matmul, Room, put_header
+from quantd._values import Block, Resident, Weights
+from quantd._way import Action, Matmul, Room
 
 # A matmul with more input than this goes over the connections for bulk work.
 _SMALL_BYTES = 1 << 20
@@ -25,40 +25,48 @@ def _data(buffers: dict[str, Buffer]) -> dict[str, Bytes]:
     return {name: buffer.data for name, buffer in buffers.items()}
 
 
-def _product(request: Message, first: dict[str, Buffer], matmul: Matmul, room: Room) -> Operation:
-    """Only the server knows y's type, so its buffer is asked for when the reply begins."""
-    made: dict[str, Bytes] = {}
+def _product(
+    request: Message, first: dict[str, Buffer], rows: dict[str, Buffer], room: Room
+) -> Operation:
+    """Only the server knows an output's type, so its buffer is asked for when the reply begins."""
 
     def room_for(part: Message) -> Bytes:
-        if part.name not in made:
-            made[part.name] = room(DTYPE_NAMES[part.tensor.dtype], tuple(part.tensor.shape)).data
-        return made[part.name]
+        data: Bytes = room(part.name, DTYPE_NAMES[part.tensor.dtype], tuple(part.tensor.shape)).data
+        return data
 
-    return Operation(request, _data(first | matmul.whole()), _data(matmul.rows()), room=room_for)
+    return Operation(request, _data(first), _data(rows), room=room_for)
 
 
-def _multiply(
-    stream: MatmulStream, attempt: Attempt, weights: Weights, operation: Operation, call: Call
+def _upload(stream: KeptStream, attempt: Attempt, resident: Resident, call: Call) -> None:
+    request = message_class("ApplyRequest" if stream.rpc == "Apply" else "MatmulRequest")
+    is_block = isinstance(resident, Block)
+    put = Operation(request(**resident._put), _data(resident._inputs), {}, in_turn=is_block)
+    handle = stream.run(put, attempt, call.left()).handle
+    # Its bytes may be those of a mapped file.
+    if is_block and resident.handle not in ("", handle):
+        raise QuantdError("the block's bytes have changed since it was first put", "DATA_LOSS")
+    resident.handle = handle
+    resident._uploads += 1
+
+
+def _use(
+    stream: KeptStream, attempt: Attempt, resident: Resident, operation: Operation, call: Call
 ) -> Outcome:
     """After a miss, puts the weights on the same stream, and so on the same replica."""
     for misses in range(_MOST_MISSES):
-        seen = weights._uploads
-        operation.request.header.handle = weights.handle
+        seen = resident._uploads
+        operation.request.header.handle = resident.handle
         outcome = stream.run(operation, attempt, call.left())
         if not outcome.weights_missing:
             return outcome
-        while not weights._uploading.acquire(timeout=0.01):
+        while not resident._uploading.acquire(timeout=0.01):
             call.left()
         try:
             # Another caller's upload since the miss gets one chance.
-            if weights._uploads == seen or misses > 0:
-                header = put_header(weights.tensor, weights.transpose, weights._inputs.get("bias"))
-                request = message_class("MatmulRequest")(put=header)
-                put = Operation(request, _data(weights._inputs), {})
-                weights.handle = stream.run(put, attempt, call.left()).handle
-                weights._uploads += 1
+            if resident._uploads == seen or misses > 0:
+                _upload(stream, attempt, resident, call)
         finally:
-            weights._uploading.release()
+            resident._uploading.release()
     raise QuantdError("the server lost the weights as often as they were put", "NOT_FOUND")
 
 
@@ -99,17 +107,33 @@ class Plain:
 
     def multiply(self, call: Call, weights: Weights, matmul: Matmul, room: Room) -> None:
         request = matmul.request(reproducible=matmul.reproducible, report_missing=True)
-        operation = _product(request, {}, matmul, room)
-        self._connection.with_matmul_stream(
+        operation = _product(request, matmul.whole(), matmul.rows(), room)
+        self._on_resident(call, "QuantizedMatmul", weights, operation)
+
+    def _on_resident(self, call: Call, rpc: str, resident: Resident, operation: Operation) -> None:
+        x = operation.abreast.get("x")
+        self._connection.with_stream(
             call,
-            len(matmul.x.data) > _SMALL_BYTES,
-            lambda stream, attempt: _multiply(stream, attempt, weights, operation, call),
+            rpc,
+            x is None or len(x) > _SMALL_BYTES,
+            lambda stream, attempt: _use(stream, attempt, resident, operation, call),
         )
 
     def multiply_by_parts(
         self, call: Call, request: Message, parts: dict[str, Buffer], matmul: Matmul, room: Room
     ) -> None:
-        self._connection.run(call, "QuantizedMatmul", _product(request, parts, matmul, room))
+        operation = _product(request, parts | matmul.whole(), matmul.rows(), room)
+        self._connection.run(call, "QuantizedMatmul", operation)
+
+    def put_block(self, call: Call, block: Block) -> None:
+        self._connection.with_stream(
+            call, "Apply", True, lambda stream, attempt: _upload(stream, attempt, block, call)
+        )
+
+    def apply(
+        self, call: Call, resident: Resident, action: Action, rows: dict[str, Buffer], room: Room
+    ) -> None:
+        self._on_resident(call, "Apply", resident, _product(action.request(), {}, rows, room))
 
     def allocate(self, call: Call, size: int) -> Bytes:
         return np.empty(size, np.uint8)

@@ -40,6 +40,7 @@ def _enum_numbers(enum: Any) -> dict[str, int]:
 
 
 DTYPE_NUMBERS = _enum_numbers(_POOL.FindEnumTypeByName("quantd.v1.DataType"))
+ACTIVATIONS = _enum_numbers(_POOL.FindEnumTypeByName("quantd.v1.Activation"))
 DTYPE_NAMES = {number: name for name, number in DTYPE_NUMBERS.items()}
 
 

@@ -29,9 +29,12 @@ class Operation:
     abreast: dict[str, Bytes]
     into: dict[str, Bytes] = field(default_factory=dict)
     room: Callable[[Message], Bytes] = lambda part: np.empty(part.bytes, np.uint8)
+    # Whether the parts of `first` go one after another, as a block's many must.
+    in_turn: bool = False
 
     def messages(self) -> Iterator[bytes]:
-        return _frames.encode(self.request.SerializeToString(), self.first, self.abreast)
+        first = [dict([part]) for part in self.first.items()] if self.in_turn else [self.first]
+        return _frames.encode(self.request.SerializeToString(), *first, self.abreast)
 
 
 @dataclass
@@ -110,13 +113,13 @@ def _chain(work: "queue.SimpleQueue[Iterable[bytes] | None]") -> Iterator[bytes]
         yield from messages
 
 
-class MatmulStream:
-    """A QuantizedMatmul stream for one caller at a time. Any failure ends it."""
+class KeptStream:
+    """A stream for one caller at a time. Any failure ends it."""
 
-    def __init__(self, line: Line, headers: Headers) -> None:
-        self.line, self.opened = line, time.monotonic()
+    def __init__(self, line: Line, rpc: str, headers: Headers) -> None:
+        self.line, self.rpc, self.opened = line, rpc, time.monotonic()
         self._work: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
-        self._call = _open(line.channel, "QuantizedMatmul", _chain(self._work), headers, None)
+        self._call = _open(line.channel, rpc, _chain(self._work), headers, None)
 
     def run(self, operation: Operation, attempt: Attempt, left: float | None) -> Outcome:
         timer = None if left is None else threading.Timer(left, self._call.cancel)

@@ -29,17 +29,23 @@ class Target:
         return numbers.is_loopback or numbers.is_unspecified
 
 
-def target_for(address: str) -> Target:
-    """gRPC takes a list only of numeric addresses, all of one family."""
-    address = address.strip()
-    if re.match(r"(dns|ipv4|ipv6|unix|unix-abstract|xds):", address):
-        return Target(address)
+def hosts_of(address: str) -> list[tuple[str, str]]:
+    """Each host and its port, of a list with commas."""
     servers = []
     for one in map(str.strip, address.split(",")):
         match = re.fullmatch(r"\[?([^/]+?)\]?:([0-9]+)", one)
         if match is None or not 0 < int(match[2]) < 65536:
             raise InvalidArgumentError(f"the server address '{one}' is not HOST:PORT")
         servers.append((match[1], match[2]))
+    return servers
+
+
+def target_for(address: str) -> Target:
+    """gRPC takes a list only of numeric addresses, all of one family."""
+    address = address.strip()
+    if re.match(r"(dns|ipv4|ipv6|unix|unix-abstract|xds):", address):
+        return Target(address)
+    servers = hosts_of(address)
     if len(servers) == 1:
         return Target(f"dns:///{address}")
     forms = ((socket.AF_INET, "ipv4:", "{}:{}"), (socket.AF_INET6, "ipv6:", "[{}]:{}"))

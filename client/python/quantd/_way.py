@@ -6,19 +6,11 @@ from typing import Any, NamedTuple, Protocol
 from quantd._arrays import Array, Buffer, Bytes, Shape
 from quantd._call import Call
 from quantd._methods import Method
-from quantd._schema import Message, dtype_number, message_class, quantized_info, tensor_info
-from quantd._values import QuantizedTensor, Weights
+from quantd._schema import Message, dtype_number, message_class, tensor_info
+from quantd._values import Block, Resident, Weights
 
-# Gives the buffer for a result of this type and shape.
-Room = Callable[[str, Shape], Buffer]
-
-
-def put_header(tensor: QuantizedTensor, transpose: bool, bias: Buffer | None) -> Message:
-    return message_class("PutWeightsHeader")(
-        weights=quantized_info(tensor.scheme, tensor.dtype, tensor.shape),
-        transpose=transpose,
-        bias=0 if bias is None else dtype_number(bias.dtype),
-    )
+# Gives the buffer for the output of this name, type and shape; the same one each time.
+Room = Callable[[str, str, Shape], Buffer]
 
 
 class Matmul(NamedTuple):
@@ -43,6 +35,21 @@ class Matmul(NamedTuple):
 
     def whole(self) -> dict[str, Buffer]:
         return {} if self.bias is None else {"bias": self.bias}
+
+
+class Action(NamedTuple):
+    """The fields of an ApplyHeader that say what to do. `x` is a type and a shape."""
+
+    action: str
+    layer: int = 0
+    x: tuple[str, Shape] | None = None
+    top_k: int = 0
+    output: int = 0
+    reproducible: bool = False
+
+    def request(self) -> Message:
+        header = self._asdict() | {"x": self.x and tensor_info(*self.x), "report_missing": True}
+        return message_class("ApplyRequest")(header=header)
 
 
 class Way(Protocol):
@@ -75,6 +82,12 @@ class Way(Protocol):
 
     def multiply_by_parts(
         self, call: Call, request: Message, parts: dict[str, Buffer], matmul: Matmul, room: Room
+    ) -> None: ...
+
+    def put_block(self, call: Call, block: Block) -> None: ...
+
+    def apply(
+        self, call: Call, resident: Resident, action: Action, rows: dict[str, Buffer], room: Room
     ) -> None: ...
 
     def allocate(self, call: Call, size: int) -> Bytes:
