@@ -39,6 +39,11 @@ struct CompareArgs {
 };
 absl::Status Compare(const Server& server, const CompareArgs& args);
 
+struct LayersArgs {
+  std::string in;
+};
+absl::Status Layers(const Server& server, const LayersArgs& args);
+
 struct MatmulArgs {
   std::string weights;
   std::string x;

@@ -19,6 +19,7 @@ absl::Status Info(const Server& server) {
   }
   rows.push_back({"schemes", absl::StrJoin(info.schemes, " ")});
   rows.push_back({"methods", info.methods.empty() ? "nearest" : absl::StrJoin(info.methods, " ")});
+  rows.push_back({"blocks", info.blocks.empty() ? "none" : absl::StrJoin(info.blocks, " ")});
   for (const auto& [name, value] : info.limits) {
     rows.push_back(
         {name, absl::EndsWith(name, "_bytes") ? FormatBytes(value) : absl::StrCat(value)});

@@ -212,6 +212,11 @@ void Define(CLI::App& command, DequantizeArgs& args) {
            "f32, f16 or bf16; by default the type that they had, or for GGUF f32");
 }
 
+void Define(CLI::App& command, LayersArgs& args) {
+  command.add_option("IN", args.in, "A quantized model's directory, or its id on the hub")
+      ->required();
+}
+
 void Define(CLI::App& command, MatmulArgs& args) {
   command.add_option("WEIGHTS", args.weights, "A safetensors file with quantized weights")
       ->required();
@@ -311,6 +316,7 @@ int Main(int argc, char** argv) {
   add("quantize", "Quantize a file's matrices, or a model", Quantize);
   add("dequantize", "Restore a quantized file or model", Dequantize);
   add("compare", "Show the size and the error of several schemes", Compare);
+  add("layers", "Say in JSON where a quantized model's tensors lie", Layers);
   add("matmul", "Multiply activations by quantized weights", Matmul);
   add("bench", "Measure a server's throughput and latency", Bench);
   try {

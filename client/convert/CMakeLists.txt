@@ -28,8 +28,8 @@ foreach(layer containers architectures conventions)
 endforeach()
 
 add_library(quantd_convert
-  advice.cc calibration.cc companions.cc compare.cc dequantize.cc directory.cc global_scales.cc hub.cc measure.cc
-  model.cc output.cc quantize.cc regroup.cc restore.cc selection.cc value.cc
+  advice.cc calibration.cc companions.cc compare.cc dequantize.cc directory.cc global_scales.cc hub.cc
+  listing.cc measure.cc model.cc output.cc quantize.cc regroup.cc restore.cc selection.cc value.cc
   gguf/convert.cc gguf/mix.cc gguf/plan.cc)
 quantd_headers(quantd_convert *.h gguf/*.h)
 target_link_libraries(quantd_convert PUBLIC quantd_conventions

@@ -198,6 +198,7 @@ absl::StatusOr<PlainModel> Restore(const Server& server, const Model& model,
     }
     layer->tensor.dtype = dtype.value_or(layer->tensor.dtype);
     transpose |= stored->transposed;
+    layer->transposed = transpose;
     if (transpose) std::swap(layer->tensor.shape.back(), layer->tensor.shape.end()[-2]);
     const absl::StatusOr<Value> value =
         Dequantized(server, model, *stored, layer->tensor.dtype, layer);

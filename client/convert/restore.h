@@ -16,6 +16,8 @@ struct RestoredLayer {
   std::string caveat;
   // Empty unless it was done in this run.
   std::optional<absl::Duration> time = {};
+  // Whether it is stored with its last two dimensions the other way round.
+  bool transposed = false;
 };
 
 struct PlainModel {
