@@ -61,4 +61,6 @@ def test_an_offloaded_model_generates_what_the_local_one_does(server, client, mo
     before = server.total("quantd_weights_lookups_total")
     assert generate() == expected
     assert "five, six" in expected
-    assert server.total("quantd_weights_lookups_total") - before == 8 * layers
+    # One for the projections, one for attention's output, and one for the feed-forward network.
+    calls = 3 * network.config.num_hidden_layers
+    assert server.total("quantd_weights_lookups_total") - before == 8 * calls

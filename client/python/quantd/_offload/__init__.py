@@ -1,0 +1,1 @@
+"""What `quantd.torch` is made of."""
