@@ -250,6 +250,14 @@ def llama_quantize(records: list[dict[str, Any]]) -> str:
     )
 
 
+def offload(records: list[dict[str, Any]]) -> str:
+    def row(r: Results) -> list[object]:
+        own, other = r["ms"], r["baseline_ms"]
+        return [r["work"], f"{own:.3g}", r["baseline"], f"{other:.3g}", f"{own / other:.2f}×"]
+
+    return _table(["Work", "ms", "Beside", "ms", "Time"], map(row, records))
+
+
 def tables(results: Results) -> dict[str, str]:
     nf4 = (record for record in results["four_bit"] if record["scheme"] == "nf4")
     return {
@@ -269,6 +277,7 @@ def tables(results: Results) -> dict[str, str]:
         "perplexity": perplexity(results["perplexity"]),
         "layer_errors": layer_errors(results["layer_errors"]),
         "llama_quantize": llama_quantize(results["llama_quantize"]),
+        "offload": offload(results["offload"]),
         "method_times": _table(
             ["Method", "Scheme", "Seconds"],
             ([r["method"], f"`{r['scheme']}`", f"{r['s']:.1f}"] for r in results["method_times"]),

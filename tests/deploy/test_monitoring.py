@@ -59,6 +59,7 @@ def query(server, client, tmp_path_factory):
     def ask(expression):
         client.dequantize(client.quantize(ones, "nf4"))
         client.matmul(client.put_weights(ones, "nf4"), ones)
+        client.run_block(client.put_block([client.quantize(ones, "nf4")]), ones)
         status, body = get(f"http://{address}/api/v1/query?query={urllib.parse.quote(expression)}")
         assert status == 200, body
         return [float(series["value"][1]) for series in json.loads(body)["data"]["result"]]

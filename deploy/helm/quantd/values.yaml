@@ -30,6 +30,8 @@ memory:
   # What operations and weights may hold: on each GPU, where 0 is 90% of it, or on the CPU backend.
   gpuDevice: 0
   cpuDevice: 4096
+  # The share of that for resident weights; 0 is three quarters. A fleet adds up the replicas' shares.
+  weights: 0
   # For the program itself, its threads and the CUDA runtime.
   overhead: 1536
 

@@ -58,6 +58,7 @@ spec:
             - --buffer_mib={{ int $memory.buffers }}
             - --reorder_mib={{ int $memory.reorder }}
             - --device_memory_mib={{ int (ternary $memory.gpuDevice $memory.cpuDevice $gpu) }}
+            - --weights_mib={{ int $memory.weights }}
             - --max_connection_age={{ .Values.maxConnectionAge }}
             - --shutdown_delay={{ .Values.shutdownDelaySeconds }}s
             - --drain_timeout={{ .Values.drainTimeoutSeconds }}s
