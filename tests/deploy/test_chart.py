@@ -172,7 +172,9 @@ def test_bad_values_are_named(settings, cause):
 
 def test_quantd_starts_with_the_rendered_arguments_and_its_probes_work_with_tls(certificates):
     ports = [f"ports.grpc={free_port()}", f"ports.metrics={free_port()}"]
-    objects = render([*EVERYTHING, "backend=cpu", "listenHost=127.0.0.1", "memory.weights=7", *ports])
+    objects = render(
+        [*EVERYTHING, "backend=cpu", "listenHost=127.0.0.1", "memory.weights=7", *ports]
+    )
     spec = objects["Deployment"]["spec"]["template"]["spec"]
     (container,) = spec["containers"]
     file = {path.name: path.read_bytes() for path in certificates.iterdir()}
