@@ -1,4 +1,5 @@
 // Resident layers give what weights in the call give, and blocks what their layers do one by one.
+#include <array>
 #include <future>
 
 #include "tests/support/servers.h"
@@ -12,7 +13,7 @@ QUANTD_ON_BACKENDS(LayerTest, "cpu", "cuda", "cuda_portable");
 using RunBlockTest = Conformance;
 QUANTD_ON_BACKENDS(RunBlockTest, "cpu");
 
-const std::vector<const char*> kReadOnlySpecs = {"gptq:group=32,g_idx=true", "awq:group=64"};
+constexpr std::array kReadOnlySpecs = {"gptq:group=32,g_idx=true", "awq:group=64"};
 
 std::vector<QuantizedTensor> InEveryFormat(const Shape& shape, bool with_cpu_only, Random& random) {
   std::vector<std::string> specs = FloatSpecs();
