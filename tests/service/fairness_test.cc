@@ -1,6 +1,8 @@
 // A caller holds only what it is using.
+#include <array>
 #include <list>
 
+#include "server/rpc/admission.h"
 #include "tests/support/gated.h"
 #include "tests/support/manual.h"
 
@@ -99,10 +101,39 @@ TEST_F(FairnessTest, UnusedStreamsGiveWayAtTheLimitOnCalls) {
     EXPECT_TRUE(patient.GetInfo().ok());
     EXPECT_EQ(server_->Metric("quantd_calls_displaced_total"), before + 1);
     EXPECT_TRUE(Reads(R"(quantd_open_calls{rpc="Quantize"})", 3));
-    if (!with_header) {
-      EXPECT_TRUE(Fails(streams.front().End(), StatusCode::kUnavailable, "gave way"));
-    }
+    if (with_header) continue;
+    // Which one is up to the scheduler: a call's seat is not spare while its thread is awake.
+    std::vector<absl::Status> ends;
+    for (auto& stream : streams) ends.push_back(stream.Close());
+    std::erase(ends, absl::OkStatus());
+    ASSERT_EQ(ends.size(), 1);
+    EXPECT_TRUE(Fails(ends[0], StatusCode::kUnavailable, "gave way"));
   }
+}
+
+TEST_F(FairnessTest, TheSeatThatHasBeenSpareForLongestGoesFirst) {
+  Start();
+  const auto tokens = Must(server::Tokens::Load(""));
+  server::Door door(1, {});
+  server::Metrics metrics(server_->engine());
+  server::Admission admission(*tokens, door, metrics, 4);
+  const auto enter = [&] {
+    grpc::ServerContext context;
+    return admission.Enter("Quantize", context, std::make_shared<server::Waker>(nullptr));
+  };
+  const std::array seats = {enter().seat, enter().seat, enter().seat, enter().seat};
+  const auto now = server::Clock::now();
+  seats[0]->spare_from = now + std::chrono::hours(1);
+  seats[1]->spare_from = now - std::chrono::seconds(2);
+  seats[2]->spare_from = now - std::chrono::seconds(3);
+  seats[3]->spare_from = now - std::chrono::seconds(1);
+  for (const int next : {2, 1, 3}) {
+    EXPECT_FALSE(seats[next]->displaced);
+    EXPECT_TRUE(enter().verdict.ok());
+    EXPECT_TRUE(seats[next]->displaced);
+  }
+  EXPECT_TRUE(Fails(enter().verdict, StatusCode::kResourceExhausted, "--max_calls"));
+  EXPECT_FALSE(seats[0]->displaced);
 }
 
 TEST_F(FairnessTest, WeightsAreEvictedOnlyForBytesThatArrive) {

@@ -39,6 +39,10 @@ class Manual {
     const grpc::Status status = stream_->Finish();
     return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
   }
+  absl::Status Close() {
+    stream_->WritesDone();
+    return End();
+  }
   void Cancel() { context_.TryCancel(); }
 
  private:
