@@ -1,13 +1,13 @@
 #pragma once
 
 #include <absl/strings/str_cat.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "common/huge_pages.h"
 #include "quantd/io.h"
 
 namespace quantd::client {
@@ -23,12 +23,7 @@ class VectorSink : public Sink {
       return absl::ResourceExhaustedError(absl::StrCat(
           "no memory for the ", part.bytes(), " bytes of part '", part.name, "'; use Client::Run"));
     }
-    // To fault in small pages would take longer than the transfer.
-    constexpr uintptr_t kHugePage = 2 << 20;
-    if (data.capacity() >= 8 * kHugePage) {
-      const uintptr_t skip = -reinterpret_cast<uintptr_t>(data.data()) % kHugePage;
-      madvise(data.data() + skip, (data.capacity() - skip) / kHugePage * kHugePage, MADV_HUGEPAGE);
-    }
+    AdviseHugePages(data.data(), data.capacity());
     last = part.tensor;
     return absl::OkStatus();
   }

@@ -59,6 +59,28 @@ class DecodePasses : public EncodePasses {
   }
 };
 
+// The processor widens f16 much faster than the shared code does, and to the same values.
+class ComparePasses : public EncodePasses {
+ public:
+  using EncodePasses::EncodePasses;
+  using EncodePasses::ForEach;
+
+  void ForEach(int64_t steps, const ops::CompareRun<format::F16>& runs) const {
+    constexpr int64_t kValues = ops::CompareRun<float>::kValues;
+    const ops::CompareTask& task = runs.task;
+    threads().ParallelFor(steps, kGrainValues / 8, [&](int64_t begin, int64_t end) HWY_ATTR {
+      HWY_ALIGN float original[kValues];
+      HWY_ALIGN float restored[kValues];
+      for (int64_t step = begin; step < end; ++step) {
+        const auto [first, count] = runs.SpanOf(step);
+        WidenArray(static_cast<const format::F16*>(task.original) + first, count, original);
+        WidenArray(static_cast<const format::F16*>(task.restored) + first, count, restored);
+        runs.out[step] = ops::CompareRun<float>::Between(original, restored, count);
+      }
+    });
+  }
+};
+
 void Quantize(const ops::QuantizeTask& task, const Context& context) {
   EncodePasses passes(context);
   ops::RunQuantize(task, passes);
@@ -70,7 +92,7 @@ void Dequantize(const ops::DequantizeTask& task, const Context& context) {
 }
 
 void Compare(const ops::CompareTask& task, const Context& context) {
-  EncodePasses passes(context);
+  ComparePasses passes(context);
   ops::RunCompare(task, passes);
 }
 

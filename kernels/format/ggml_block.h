@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "quantd/format/ggml_type.h"
@@ -115,17 +116,21 @@ template <BitPlanes kField, int kCount>
 struct PlaneCodec {
   static constexpr int kDepth = kField.bits == 0 ? 1 : 8 / kField.bits;
   static constexpr int kRuns = kField.bits == 0 ? 0 : kCount / (kDepth * kField.plane);
-  static constexpr int kMask = (1 << kField.bits) - 1;
-  static constexpr int kFlip = kField.bits == 8 ? 0x80 : 0;
+  // Where a plane is wide enough, eight bytes are worked on as one word.
+  using Word = std::conditional_t<kField.plane % 8 == 0, uint64_t, uint8_t>;
+  static constexpr int kWidth = sizeof(Word);
+  static constexpr auto kOnes = static_cast<Word>(0x0101010101010101);
+  static constexpr Word kMask = ((1 << kField.bits) - 1) * kOnes;
+  static constexpr Word kFlip = (kField.bits == 8 ? 0x80 : 0) * kOnes;
 
   QUANTD_HD static void Read(const uint8_t* __restrict block, uint8_t* __restrict numbers) {
     for (int run = 0; run < kRuns; ++run) {
       for (int layer = 0; layer < kDepth; ++layer) {
-        for (int i = 0; i < kField.plane; ++i) {
-          const int at = (run * kDepth + layer) * kField.plane + i;
-          const int byte = block[kField.offset + run * kField.plane + i] ^ kFlip;
-          const int bits = (byte >> (layer * kField.bits) & kMask) << kField.shift;
-          numbers[at] = kField.shift == 0 ? bits : numbers[at] | bits;
+        for (int i = 0; i < kField.plane; i += kWidth) {
+          uint8_t* at = numbers + (run * kDepth + layer) * kField.plane + i;
+          const Word stored = Load(block + kField.offset + run * kField.plane + i) ^ kFlip;
+          const Word bits = (stored >> (layer * kField.bits) & kMask) << kField.shift;
+          Store(kField.shift == 0 ? bits : Load(at) | bits, at);
         }
       }
     }
@@ -133,16 +138,24 @@ struct PlaneCodec {
 
   QUANTD_HD static void Write(const uint8_t* __restrict numbers, uint8_t* __restrict block) {
     for (int run = 0; run < kRuns; ++run) {
-      for (int i = 0; i < kField.plane; ++i) {
-        int byte = 0;
+      for (int i = 0; i < kField.plane; i += kWidth) {
+        Word stored = 0;
         for (int layer = 0; layer < kDepth; ++layer) {
-          const int number = numbers[(run * kDepth + layer) * kField.plane + i];
-          byte |= (number >> kField.shift & kMask) << (layer * kField.bits);
+          const Word word = Load(numbers + (run * kDepth + layer) * kField.plane + i);
+          stored |= (word >> kField.shift & kMask) << (layer * kField.bits);
         }
-        block[kField.offset + run * kField.plane + i] = byte ^ kFlip;
+        Store(stored ^ kFlip, block + kField.offset + run * kField.plane + i);
       }
     }
   }
+
+ private:
+  QUANTD_HD static Word Load(const uint8_t* at) {
+    Word word;
+    memcpy(&word, at, kWidth);
+    return word;
+  }
+  QUANTD_HD static void Store(Word word, uint8_t* at) { memcpy(at, &word, kWidth); }
 };
 
 // Q4_K and Q5_K give the first four s and t a byte each. The others' low bits share the last four

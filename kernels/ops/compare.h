@@ -22,18 +22,32 @@ struct CompareRun {
   int64_t runs;
   Deviation* out;
 
-  QUANTD_HD void operator()(int64_t step) const {
+  struct Span {
+    int64_t first;
+    int64_t count;
+  };
+
+  // A run past the end of a short stretch is empty.
+  QUANTD_HD Span SpanOf(int64_t step) const {
     const int64_t start = step / runs * task.stretch;
-    const int64_t first = start + step % runs * kValues;
-    const int64_t count =
-        format::Min(format::Min(start + task.stretch, task.count) - first, kValues);
+    const int64_t end = format::Min(start + task.stretch, task.count);
+    const int64_t first = format::Min(start + step % runs * kValues, end);
+    return {first, format::Min(end - first, kValues)};
+  }
+
+  QUANTD_HD void operator()(int64_t step) const {
+    const Span span = SpanOf(step);
+    out[step] = Between(static_cast<const T*>(task.original) + span.first,
+                        static_cast<const T*>(task.restored) + span.first, span.count);
+  }
+
+  QUANTD_HD static Deviation Between(const T* before, const T* after, int64_t count) {
     double differences[kLanes] = {};
     double originals[kLanes] = {};
     float largest[kLanes] = {};
     const auto add = [&](int64_t i, int lane) {
-      const float original = format::Widen(static_cast<const T*>(task.original)[first + i]);
-      const float difference =
-          format::Widen(static_cast<const T*>(task.restored)[first + i]) - original;
+      const float original = format::Widen(before[i]);
+      const float difference = format::Widen(after[i]) - original;
       differences[lane] += double{difference} * difference;
       originals[lane] += double{original} * original;
       largest[lane] = format::Max(largest[lane], fabsf(difference));
@@ -48,7 +62,7 @@ struct CompareRun {
       sum = {sum.squared_difference + differences[lane], sum.squared_original + originals[lane],
              format::Max<double>(sum.largest, largest[lane])};
     }
-    out[step] = sum;
+    return sum;
   }
 };
 

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "common/huge_pages.h"
 #include "common/status.h"
 #include "kernels/cpu/kernels.h"
 #include "server/backend/driver.h"
@@ -18,6 +19,7 @@ absl::StatusOr<std::shared_ptr<uint8_t>> AllocateAligned(int64_t bytes) {
   if (memory == nullptr) {
     return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", bytes, " bytes"));
   }
+  AdviseHugePages(memory, bytes);
   return std::shared_ptr<uint8_t>(static_cast<uint8_t*>(memory), std::free);
 }
 
