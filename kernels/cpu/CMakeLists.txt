@@ -1,5 +1,6 @@
 add_library(quantd_cpu_kernels
-  blas.cc block.cc codec.cc draft.cc ggml.cc hessian.cc matmul.cc methods.cc thread_pool.cc)
+  blas.cc block.cc codec.cc ggml.cc gptq_workspace.cc hessian.cc matmul.cc methods.cc
+  thread_pool.cc)
 quantd_headers(quantd_cpu_kernels *.h)
 # Highway includes each source again, once for each instruction set.
 target_include_directories(quantd_cpu_kernels PRIVATE .)

@@ -5,20 +5,20 @@
 #include <numeric>
 #include <vector>
 
+#include "kernels/method/hessian_rules.h"
+
 namespace quantd::cpu {
 namespace {
 
 using format::CeilDiv;
 using method::kDamping;
-using Kind = format::Fault::Kind;
+using method::kLeastPivot;
 
-constexpr int64_t kBlock = method::kGptqBlock;
+constexpr int64_t kBlock = kGptqBlock;
 // The other side of one thread's product.
 constexpr int64_t kTile = 512;
 // Rows that are read or written side by side, where a matrix is gone through by columns.
 constexpr int64_t kBand = 16;
-// The share of a column's power below which a pivot is the noise of f32 sums.
-constexpr float kLeastPivot = 3e-5F;
 
 }  // namespace
 
@@ -44,20 +44,7 @@ void Hessian::Accumulate(int64_t tokens) const {
 }
 
 void Hessian::Check() const {
-  const auto given = [&](int64_t row, int64_t col) -> double {
-    return format::LoadAs(task_.problem.data_dtype, task_.data, row * cols_ + col);
-  };
-  const auto check = [&](int64_t row, int64_t col) {
-    const double entry = given(row, col);
-    const double gap = entry - given(col, row);
-    // The two halves of a product may have been summed in different orders, and rounded to bf16.
-    const double most = 0x1p-12 * std::abs(given(row, row) * given(col, col));
-    if (!std::isfinite(entry)) {
-      context_.fault->Report(Kind::kNotFinite, row * cols_ + col);
-    } else if (row == col ? entry < 0 : std::isfinite(gap) && gap * gap > most) {
-      context_.fault->Report(Kind::kNotHessian, row * cols_ + col);
-    }
-  };
+  const method::CheckEntry check{task_.problem.data_dtype, task_.data, cols_, context_.fault};
   const int64_t first = task_.turn.begin;
   context_.threads->ParallelFor(task_.turn.end - first, kBand, [&](int64_t begin, int64_t end) {
     for (int64_t col = 0; col < cols_; ++col) {
@@ -78,8 +65,7 @@ void Hessian::Order() const {
   for (int64_t place = 0; place < cols_; ++place) {
     const auto power = static_cast<float>(powers[order[place]] * *space_.norm);
     space_.diagonal[place] = power + kDamping;
-    // Dead columns have a warning of their own.
-    space_.undamped[place] = power > 0x1p-100F ? power * Trust(task_.problem) : 1;
+    space_.undamped[place] = method::Undamped(power, Trust(task_.problem));
   }
 }
 

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "kernels/cpu/blas.h"
+#include "kernels/cpu/gptq_workspace.h"
 #include "kernels/cpu/kernels.h"
 
 namespace quantd::cpu {
 
 class Hessian {
  public:
-  Hessian(const ops::GptqTask& task, const method::GptqWorkspace& space, const Context& context)
+  Hessian(const ops::GptqTask& task, const GptqWorkspace& space, const Context& context)
       : task_(task),
         space_(space),
         context_(context),
@@ -35,7 +36,7 @@ class Hessian {
   bool FactorSquare(int64_t first, int64_t size, Panel square) const;
 
   const ops::GptqTask& task_;
-  const method::GptqWorkspace& space_;
+  const GptqWorkspace& space_;
   const Context& context_;
   int64_t cols_;
   Panel matrix_;

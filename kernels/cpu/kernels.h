@@ -17,7 +17,6 @@ struct Context {
 
 class Sizer : public ops::Sizer {
  public:
-  bool HasMethods() const override { return true; }
   bool HasBlocks() const override { return true; }
   bool Has(const Scheme& /*scheme*/) const override { return true; }
   int64_t ScratchBytes(const ops::Task& task) const override;
@@ -25,6 +24,7 @@ class Sizer : public ops::Sizer {
                       DType /*x*/) const override {
     return 0;
   }
+  method::GptqPlan PlanGptq(const method::GptqProblem& problem) const override;
 };
 
 // No result depends on the number of threads.

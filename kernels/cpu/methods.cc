@@ -3,10 +3,10 @@
 #define HWY_TARGET_INCLUDE "methods.cc"
 #include <hwy/foreach_target.h>  // Must come before the headers that it re-includes.
 
-#include "kernels/cpu/draft.h"
 #include "kernels/cpu/encode_inl.h"
 #include "kernels/cpu/ggml.h"
 #include "kernels/cpu/sweep_inl.h"
+#include "kernels/method/draft.h"
 #include "kernels/method/search.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -59,7 +59,7 @@ void Ggml(const ops::GgmlTask& task, const Context& context) {
 }
 
 // Searches the turn's rows, into the draft.
-void Draft(const ops::GptqTask& task, const method::GptqWorkspace& space, const Context& context) {
+void Draft(const ops::GptqTask& task, const GptqWorkspace& space, const Context& context) {
   const int64_t cols = task.problem.cols;
   const int64_t first = task.turn.begin * cols;
   const int64_t count = task.turn.end * cols - first;
@@ -78,23 +78,6 @@ void Draft(const ops::GptqTask& task, const method::GptqWorkspace& space, const 
                    method::SearchMicroGroups{
                        scales, space.errors, {space.weights, cols}, codes, first / scales.group()});
   });
-  ReadDraft(task, space, *context.threads);
-}
-
-void SweepShortBlocks(const ops::GptqTask& task, const method::GptqWorkspace& space,
-                      const Context& context) {
-  if (std::holds_alternative<Mxfp8>(task.out.scheme))
-    return Sweep(method::E4M3Grid(), task, space, context);
-  const std::optional<GgmlType> type = GgmlTypeOf(task.out.scheme);
-  const format::GgmlLayout layout = format::LayoutOf(type.value_or(GgmlType::kMxfp4));
-  if (layout.levels == method::Levels::kEven) {
-    return Sweep(method::EvenGrid(layout.top_code() - layout.least_code()), task, space, context);
-  }
-  std::array<float, 16> table;
-  for (int code = 0; code < 16; ++code) {
-    table.at(code) = type ? format::TableLevel(layout.levels, code) : format::DecodeE2M1(code);
-  }
-  Sweep(method::TableGrid(table, DType::kF32), task, space, context);
 }
 
 void Gptq(const ops::GptqTask& task, const Context& context) {
@@ -102,23 +85,18 @@ void Gptq(const ops::GptqTask& task, const Context& context) {
   const method::GptqProblem& problem = task.problem;
   const method::GptqTurn& turn = task.turn;
   format::ScratchArena arena(task.workspace);
-  const method::GptqWorkspace space(problem, arena);
+  const GptqWorkspace space(problem, arena);
   const Hessian hessian(task, space, context);
-  const bool drafted = method::HasShortBlocks(task.out.scheme);
-  const auto grid = [&] {
-    return method::EvenGrid(task.out.scheme, task.out.dtype, problem.signed_scales);
-  };
-  const method::Grouping grouping{problem.rows, problem.groups(), problem.group,
-                                  problem.rows * problem.cols};
+  const method::Solution solution{space.draft, space.levels, space.codes};
+  const method::Grouping grouping = method::GroupingOf(problem);
   MethodPasses passes(context);
   switch (turn.phase) {
     case Phase::kAccumulate: {
       const int64_t tokens =
           std::min(method::kBatchTokens, problem.tokens - turn.round * method::kBatchTokens);
-      // Up to this, no sum of squares overflows.
-      constexpr float kLimit = 0x1p40F;
       if (turn.begin == 0) {
-        passes.Widen(problem.data_dtype, task.data, 0, tokens * problem.cols, space.batch, kLimit);
+        passes.Widen(problem.data_dtype, task.data, 0, tokens * problem.cols, space.batch,
+                     method::kMostActivation);
       }
       hessian.Accumulate(tokens);
       break;
@@ -142,26 +120,27 @@ void Gptq(const ops::GptqTask& task, const Context& context) {
       break;
     case Phase::kSearch:
       if (turn.begin == 0) hessian.Weigh();
-      if (drafted) {
+      if (method::HasShortBlocks(task.out.scheme)) {
         Draft(task, space, context);
+        ReadDraft(problem, solution, task.out, turn.begin, turn.end, passes);
         break;
       }
       passes.ForEach((turn.end - turn.begin) * grouping.groups, grouping.size,
-                     method::SearchGroups<method::EvenGrid>{grid(),
-                                                            space.errors,
-                                                            {space.weights, problem.cols},
-                                                            grouping,
-                                                            space.levels,
-                                                            context.fault,
-                                                            turn.begin * grouping.groups});
+                     method::SearchGroups<method::EvenGrid>{
+                         {task.out.scheme, task.out.dtype, problem.signed_scales},
+                         space.errors,
+                         {space.weights, problem.cols},
+                         grouping,
+                         space.levels,
+                         context.fault,
+                         turn.begin * grouping.groups});
       break;
     case Phase::kSweep:
-      drafted ? SweepShortBlocks(task, space, context) : Sweep(grid(), task, space, context);
+      method::VisitGrid(task.out, problem.signed_scales,
+                        [&](const auto& grid) HWY_ATTR { Sweep(grid, task, space, context); });
       break;
     case Phase::kStore:
-      drafted ? StoreDraft(task, space, passes.threads())
-              : StoreEven(grid(), method::SolvedCodes{space.codes, grouping}, space.levels,
-                          task.out, passes);
+      StoreSolved(problem, solution, task.out, passes);
       break;
   }
   if (task.findings != nullptr) *task.findings = *space.findings;

@@ -24,10 +24,10 @@ template <class Grid>
 class Sweeper {
  public:
   static constexpr int64_t kRows = 128;
-  static constexpr int64_t kBlock = method::kGptqBlock;
+  static constexpr int64_t kBlock = kGptqBlock;
 
-  Sweeper(const Grid& grid, const ops::GptqTask& task, const method::GptqWorkspace& space,
-          int64_t top, int64_t first)
+  Sweeper(const Grid& grid, const ops::GptqTask& task, const GptqWorkspace& space, int64_t top,
+          int64_t first)
       : task_(task),
         space_(space),
         grid_(grid),
@@ -132,7 +132,7 @@ class Sweeper {
   }
 
   const ops::GptqTask& task_;
-  const method::GptqWorkspace& space_;
+  const GptqWorkspace& space_;
   Grid grid_;
   int64_t top_;
   int64_t rows_;
@@ -150,9 +150,9 @@ class Sweeper {
 };
 
 template <class Grid>
-void Sweep(const Grid& grid, const ops::GptqTask& task, const method::GptqWorkspace& space,
+void Sweep(const Grid& grid, const ops::GptqTask& task, const GptqWorkspace& space,
            const Context& context) {
-  constexpr int64_t kBlock = method::kGptqBlock;
+  constexpr int64_t kBlock = kGptqBlock;
   const bool polishes = task.turn.round > 0;
   if (polishes && space.findings->indefinite != 0) return;
   const int64_t cols = task.problem.cols;

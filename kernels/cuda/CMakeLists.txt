@@ -1,6 +1,7 @@
 set(portable_sources
-  copy.cu dequantize.cu matmul/dispatch.cu matmul/f32.cu matmul/general.cu matmul/int8.cu
-  matmul/narrow.cu matmul/packed.cu matmul/prepack.cu quantize.cu)
+  copy.cu dequantize.cu gptq/factor.cu gptq/hessian.cu gptq/solve.cu gptq/sweep.cu
+  matmul/dispatch.cu matmul/f32.cu matmul/general.cu matmul/int8.cu matmul/narrow.cu
+  matmul/packed.cu matmul/prepack.cu quantize.cu search.cu)
 set(hopper_sources
   matmul/hopper_bf16.cu matmul/hopper_f16.cu matmul/hopper_int8.cu matmul/tensor_map.cu)
 if(NOT 90 IN_LIST QUANTD_GPUS)
@@ -8,8 +9,9 @@ if(NOT 90 IN_LIST QUANTD_GPUS)
   list(APPEND portable_sources matmul/no_hopper.cu)
 endif()
 
-add_library(quantd_cuda_kernels matmul/plan.cc ${portable_sources} ${hopper_sources})
-quantd_headers(quantd_cuda_kernels *.h *.cuh matmul/*.h matmul/*.cuh)
+add_library(quantd_cuda_kernels
+  blas.cc gptq/workspace.cc matmul/plan.cc ${portable_sources} ${hopper_sources})
+quantd_headers(quantd_cuda_kernels *.h *.cuh gptq/*.h gptq/*.cuh matmul/*.h matmul/*.cuh)
 target_link_libraries(quantd_cuda_kernels PUBLIC quantd_ops CUDA::cudart_static PRIVATE quantd_passes)
 
 # The sources differ only by FP8 hardware, which came with sm_89, and by Hopper's instructions. So

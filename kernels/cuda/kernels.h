@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 
+#include "kernels/cuda/blas.h"
 #include "kernels/ops/task.h"
 
 namespace quantd::cuda {
@@ -35,14 +36,20 @@ struct Context {
   void* scratch = nullptr;
   // In device memory.
   format::Fault* fault = nullptr;
+  // Only for a GptqTask.
+  Blas* blas = nullptr;
 };
 
 class Sizer : public ops::Sizer {
  public:
   explicit Sizer(const Gpu& gpu) : gpu_(gpu) {}
 
+  std::string Lacks(const Method& method) const override {
+    return std::holds_alternative<GptqMethod>(method) ? Blas::Lack() : "";
+  }
   int64_t ScratchBytes(const ops::Task& task) const override;
   int64_t PackedBytes(const format::Matrix& weights, bool transpose, DType x) const override;
+  method::GptqPlan PlanGptq(const method::GptqProblem& problem) const override;
 
  private:
   Gpu gpu_;
@@ -53,6 +60,8 @@ cudaError_t Run(const ops::DequantizeTask& task, const Context& context);
 cudaError_t Run(const ops::MatmulTask& task, const Context& context);
 cudaError_t Run(const ops::PrepackTask& task, const Context& context);
 cudaError_t Run(const ops::CompareTask& task, const Context& context);
+cudaError_t Run(const ops::SearchTask& task, const Context& context);
+cudaError_t Run(const ops::GptqTask& task, const Context& context);
 // There are no kernels for these, as the Sizer says.
 inline cudaError_t Run(const ops::ActivateTask& /*task*/, const Context& /*context*/) {
   return cudaErrorNotSupported;
@@ -61,12 +70,6 @@ inline cudaError_t Run(const ops::ExpertsTask& /*task*/, const Context& /*contex
   return cudaErrorNotSupported;
 }
 inline cudaError_t Run(const ops::GgmlTask& /*task*/, const Context& /*context*/) {
-  return cudaErrorNotSupported;
-}
-inline cudaError_t Run(const ops::SearchTask& /*task*/, const Context& /*context*/) {
-  return cudaErrorNotSupported;
-}
-inline cudaError_t Run(const ops::GptqTask& /*task*/, const Context& /*context*/) {
   return cudaErrorNotSupported;
 }
 

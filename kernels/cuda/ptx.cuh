@@ -109,6 +109,13 @@ __device__ __forceinline__ uint32_t Permute(uint32_t low, uint32_t high, uint32_
   return out;
 }
 
+// 1 / x, for x and a result that are normal. Unlike a division, it has no branch for the others.
+__device__ __forceinline__ float Reciprocal(float x) {
+  float estimate = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
+  return fmaf(fmaf(-x, estimate, 1), estimate, estimate);
+}
+
 // Unlike fminf and fmaxf, these keep a NaN.
 __device__ __forceinline__ float MinOrNan(float a, float b) {
   float out = 0;

@@ -223,12 +223,20 @@ struct GgmlCodec {
   }
 };
 
-// Calls `f(GgmlCodec<type>())`.
-template <class F>
-void VisitGgml(GgmlType type, const F& f) {
-  [&]<size_t... kIndex>(std::index_sequence<kIndex...> /*all*/) {
-    ((type == kGgmlTypes[kIndex].type ? f(GgmlCodec<kGgmlTypes[kIndex].type>()) : void()), ...);
-  }(std::make_index_sequence<kGgmlTypes.size()>());
+// Calls `f(GgmlCodec<type>())`. Being constexpr, it serves host code and device code alike.
+template <size_t kIndex = 0, class F>
+constexpr void VisitGgml(GgmlType type, const F& f) {
+  if constexpr (kIndex < kGgmlTypes.size()) {
+    constexpr GgmlType kType = kGgmlTypes[kIndex].type;
+    type == kType ? f(GgmlCodec<kType>()) : VisitGgml<kIndex + 1>(type, f);
+  }
+}
+
+QUANTD_HD void UnpackGgml(GgmlType type, const uint8_t* bytes, GgmlBlock& block) {
+  VisitGgml(type, [&](auto codec) { codec.Unpack(bytes, block); });
+}
+QUANTD_HD void PackGgml(GgmlType type, const GgmlBlock& block, uint8_t* bytes) {
+  VisitGgml(type, [&](auto codec) { codec.Pack(block, bytes); });
 }
 
 }  // namespace quantd::format

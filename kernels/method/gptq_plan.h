@@ -1,4 +1,4 @@
-// The work of the method `gptq`, cut into turns, and the memory that those share.
+// The work of the method `gptq`, cut into turns.
 //
 // With E the weights' error, it minimizes the sum over rows of E H E^T. The columns are sorted by
 // ascending H[k, k], and H = L L^T. From the last column to the first, each is rounded after it has
@@ -17,8 +17,6 @@ namespace quantd::method {
 
 // Activations are summed in batches of this many, so no result depends on how they arrived.
 inline constexpr int64_t kBatchTokens = 2048;
-// Turns start at multiples of this.
-inline constexpr int64_t kGptqBlock = 128;
 // The first feeds errors forward, and the others polish.
 inline constexpr int64_t kGptqSweeps = 4;
 
@@ -39,6 +37,10 @@ struct GptqProblem {
   std::array<int64_t, 3> draft_bytes = {};
 
   int64_t groups() const { return cols / group; }
+  // With no tokens, one round clears the sums.
+  int64_t Rounds(int64_t batches) const {
+    return std::max<int64_t>(format::CeilDiv(tokens, batches * kBatchTokens), 1);
+  }
   bool few_tokens() const { return tokens >= 0 && tokens < 2 * cols; }
 };
 
@@ -54,9 +56,10 @@ struct GptqFindings {
 
 std::vector<std::string> WarningsOf(const GptqProblem& problem, const GptqFindings& findings);
 
+// A backend may do a phase's work within a later phase.
 struct GptqTurn {
   enum class Phase : uint8_t {
-    // Over rows of the Hessian. Each round of the first takes one batch.
+    // Over rows of the Hessian. Each round of the first takes the next activations.
     kAccumulate,
     kCheckHessian,
     // Over rows of the weights.
@@ -82,11 +85,19 @@ struct GptqTurn {
   int64_t end = 0;
 };
 
-// Turns are brief, so that a cancel takes effect and other calls get the device in between.
-class GptqSchedule {
+// How one backend solves a problem. Turns are brief, so that a cancel takes effect and other calls
+// get the device in between.
+class GptqPlan {
  public:
-  explicit GptqSchedule(const GptqProblem& problem);
+  // Each round of kAccumulate takes so many batches.
+  GptqPlan(int64_t workspace_bytes, int64_t batches)
+      : workspace_bytes_(workspace_bytes), batches_(batches) {}
 
+  // Rounds that go from 0 to `length`, in turns of `step`.
+  void Add(GptqTurn::Phase phase, int64_t rounds = 1, int64_t length = 1, int64_t step = 1);
+
+  int64_t workspace_bytes() const { return workspace_bytes_; }
+  int64_t batches() const { return batches_; }
   int64_t count() const;
   GptqTurn At(int64_t turn) const;
 
@@ -100,42 +111,21 @@ class GptqSchedule {
     int64_t turns_in_round() const;
   };
 
-  // `cost` is in floating-point operations, for each of `length`.
-  void Add(GptqTurn::Phase phase, int64_t rounds, int64_t length, int64_t cost);
-
+  int64_t workspace_bytes_;
+  int64_t batches_;
   std::vector<Stretch> stretches_;
 };
 
-struct GptqWorkspace {
-  GptqWorkspace(const GptqProblem& problem, format::ScratchArena& arena);
-
-  // [K, K]. Activations are summed into the lower triangle. From there, or from the caller's
-  // Hessian, H goes into the upper one, sorted and damped. L then takes the lower and the diagonal.
-  float* matrix;
-  // The diagonal of that H, and the one for the probe.
-  float* diagonal;
-  float* undamped;
-  // The column at each place of the order.
-  int32_t* order;
-  // By column: what a unit of error costs once the others have made up for it.
-  float* weights;
-  // One batch of activations.
-  float* batch;
-  // First the values, [N, K]. From the first sweep on, their errors, in a backend's own order.
-  float* errors;
-  // [column, N].
-  uint8_t* codes;
-  LevelTable levels;
-  // What H is multiplied by, so that its diagonal has a mean of 1.
-  double* norm;
-  GptqFindings* findings;
-  // For a format with short blocks: the tensor as `search` quantizes it, whose scales are kept.
-  format::Storage draft;
-};
+// For a format with short blocks: the tensor as `search` quantizes it, whose scales are kept.
+format::Storage DraftOf(const GptqProblem& problem, format::ScratchArena& arena);
 
 // Added to the diagonal of the normalized H.
 inline constexpr float kDamping = 0.05F;
-// What its other entries are multiplied by. Those are mostly noise if the tokens are few.
+// The share of a column's power below which a pivot is the noise of f32 sums.
+inline constexpr float kLeastPivot = 3e-5F;
+// Up to this, no sum of the activations' squares overflows.
+inline constexpr float kMostActivation = 0x1p40F;
+// What the Hessian's other entries are multiplied by. Those are mostly noise if the tokens are few.
 float Trust(const GptqProblem& problem);
 
 }  // namespace quantd::method

@@ -16,6 +16,10 @@ struct Group {
   // From 0 to 1, and not all 0.
   const float* weights;
   int64_t count;
+  // From one value to the next.
+  int64_t stride = 1;
+
+  QUANTD_HD float operator[](int64_t i) const { return values[i * stride]; }
 };
 
 QUANTD_HD int LeastLane(const Lanes& errors) {
@@ -28,16 +32,16 @@ template <class Grid>
 class GroupSearch {
  public:
   QUANTD_HD GroupSearch(const Grid& grid, Group group)
-      : grid_(grid), group_(group), range_{group.values[0], group.values[0]} {
+      : grid_(grid), group_(group), range_{group[0], group[0]} {
     for (int64_t i = 1; i < group.count; ++i) {
-      range_ = {Min(range_.lo, group.values[i]), Max(range_.hi, group.values[i])};
+      range_ = {Min(range_.lo, group[i]), Max(range_.hi, group[i])};
     }
     frame_.centre = grid.has_bias() ? range_.lo / 2 + range_.hi / 2 : 0;
     frame_.unit = Max(Max(range_.hi - frame_.centre, frame_.centre - range_.lo), 0x1p-120F);
     norm_ = 1 / frame_.unit;
     for (int64_t i = 0; i < group.count; ++i) {
       weight_ += group.weights[i];
-      mean_ += group.weights[i] * Framed(group.values[i]);
+      mean_ += group.weights[i] * Framed(group[i]);
     }
     mean_ = grid.has_bias() ? mean_ / weight_ : 0;
   }
@@ -66,7 +70,7 @@ class GroupSearch {
       errors[lane] = 0;
     }
     for (int64_t i = 0; i < group_.count; ++i) {
-      const float x = group_.values[i];
+      const float x = group_[i];
       const float weight = group_.weights[i];
       QUANTD_LANES
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -103,7 +107,7 @@ class GroupSearch {
     Lanes squares = {};
     Lanes products = {};
     for (int64_t i = 0; i < group_.count; ++i) {
-      const float y = Framed(group_.values[i]);
+      const float y = Framed(group_[i]);
       const float weight = group_.weights[i];
       QUANTD_LANES
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -175,6 +179,12 @@ QUANTD_HD Level LevelAt(const LevelTable& table, int64_t place) {
   return {table.scales[place], table.zeros[place], table.biases[place]};
 }
 
+QUANTD_HD void SetLevel(const LevelTable& table, int64_t place, Level level) {
+  table.scales[place] = level.scale;
+  table.zeros[place] = level.zero;
+  table.biases[place] = level.bias;
+}
+
 // A ForEach body, for the groups from `first` on.
 template <class Grid>
 struct SearchGroups {
@@ -192,10 +202,7 @@ struct SearchGroups {
     const Level level =
         GroupSearch(grid, {values + start, weighting.From(start), grouping.LengthOf(group)}).Run();
     if (!grid.Holds(level)) fault->Report(format::Fault::Kind::kScaleOverflow, start);
-    const int64_t place = grouping.Place(group);
-    levels.scales[place] = level.scale;
-    levels.zeros[place] = level.zero;
-    levels.biases[place] = level.bias;
+    SetLevel(levels, grouping.Place(group), level);
   }
 };
 

@@ -17,39 +17,39 @@ namespace quantd::method {
 
 inline constexpr float kAnyFinite = std::numeric_limits<float>::max();
 
-// A ForEach body, for one step.
+// A ForEach body, for each column. Floats that are not negative have the order of their bits.
 struct FindMostImportant {
   Importance importance;
-  float* most;
+  uint32_t* most;
 
-  QUANTD_HD void operator()(int64_t /*step*/) const {
-    *most = 0;
-    for (int64_t col = 0; importance.weights != nullptr && col < importance.cols; ++col) {
-      *most = Max(*most, format::LoadAs(importance.dtype, importance.weights, col));
-    }
+  QUANTD_HD void operator()(int64_t col) const {
+    const float weight = format::LoadAs(importance.dtype, importance.weights, col);
+    format::AtomicMax(most, format::BitCast<uint32_t>(fabsf(weight)));
   }
 };
 
 // A ForEach body. No weight is 0, so that even a group of no importance gets a sound scale.
 struct SpreadImportance {
   Importance importance;
-  const float* most;
+  const uint32_t* most;
   float* weights;
 
   QUANTD_HD void operator()(int64_t i) const {
     const auto given = [&] {
       return format::LoadAs(importance.dtype, importance.weights, i % importance.cols);
     };
-    weights[i] = *most > 0 ? Max(given() / *most, 0x1p-30F) : 1.0F;
+    weights[i] = *most > 0 ? Max(given() / format::BitCast<float>(*most), 0x1p-30F) : 1.0F;
   }
 };
 
 // For groups of up to `length`.
 template <class Passes>
 Weighting Weigh(const Importance& importance, int64_t length, Passes& passes) {
-  auto* most = passes.template Scratch<float>(1);
+  auto* most = passes.template Scratch<uint32_t>(1);
   auto* weights = passes.template Scratch<float>(importance.cols + length);
-  passes.ForEach(1, FindMostImportant{importance, most});
+  passes.ForEach(1, format::Clear<uint32_t>{most});
+  if (importance.weights != nullptr)
+    passes.ForEach(importance.cols, FindMostImportant{importance, most});
   passes.ForEach(importance.cols + length, SpreadImportance{importance, most, weights});
   return {weights, importance.cols, importance.first_col};
 }

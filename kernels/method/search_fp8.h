@@ -113,11 +113,20 @@ struct Fp8Search {
   }
 };
 
+enum class Fp8Step : uint8_t { kMeasure, kPropose, kJudge, kChoose, kEncode };
+
 // A ForEach body.
-template <void (Fp8Search::*kPass)(int64_t) const>
+template <Fp8Step kStep>
 struct Fp8Pass {
   Fp8Search search;
-  QUANTD_HD void operator()(int64_t i) const { (search.*kPass)(i); }
+
+  QUANTD_HD void operator()(int64_t i) const {
+    if constexpr (kStep == Fp8Step::kMeasure) search.Measure(i);
+    if constexpr (kStep == Fp8Step::kPropose) search.Propose(i);
+    if constexpr (kStep == Fp8Step::kJudge) search.Judge(i);
+    if constexpr (kStep == Fp8Step::kChoose) search.Choose(i);
+    if constexpr (kStep == Fp8Step::kEncode) search.Encode(i);
+  }
 };
 
 template <class Passes>
@@ -138,11 +147,11 @@ void SearchFp8(const Fp8& scheme, const float* values, Weighting weighting,
                          out.storage.parts[1],
                          out.storage.part<uint8_t>(0)};
   passes.ForEach(scales, format::Clear<uint32_t>{search.amax});
-  passes.ForEach(count, kLength, Fp8Pass<&Fp8Search::Measure>{search});
-  passes.ForEach(scales * kTrials, Fp8Pass<&Fp8Search::Propose>{search});
-  passes.ForEach(count, kLength, Fp8Pass<&Fp8Search::Judge>{search});
-  passes.ForEach(scales, stretches.tall * stretches.wide, Fp8Pass<&Fp8Search::Choose>{search});
-  passes.ForEach(count, kLength, Fp8Pass<&Fp8Search::Encode>{search});
+  passes.ForEach(count, kLength, Fp8Pass<Fp8Step::kMeasure>{search});
+  passes.ForEach(scales * kTrials, Fp8Pass<Fp8Step::kPropose>{search});
+  passes.ForEach(count, kLength, Fp8Pass<Fp8Step::kJudge>{search});
+  passes.ForEach(scales, stretches.tall * stretches.wide, Fp8Pass<Fp8Step::kChoose>{search});
+  passes.ForEach(count, kLength, Fp8Pass<Fp8Step::kEncode>{search});
 }
 
 }  // namespace quantd::method

@@ -27,7 +27,7 @@ struct NearestCodes {
   }
 };
 
-// Gives those of GptqWorkspace::codes.
+// Gives those that the sweeps of `gptq` left, by [column, row].
 struct SolvedCodes {
   const uint8_t* solved;
   Grouping grouping;
@@ -53,17 +53,21 @@ struct PackGroups {
 
   QUANTD_HD void operator()(int64_t group) const {
     const int64_t length = source.grouping.LengthOf(group);
-    uint8_t* next = out + group * format::CeilDiv(source.grouping.size, 8) * bits;
-    for (int64_t at = 0; at < length; at += 8) {
-      const std::array<uint32_t, 8> codes = source.Octet(group, at);
-      uint64_t word = 0;
-      for (int i = 0; i < 8; ++i) {
-        if (kBlockwise || at + i < length) word |= uint64_t{codes[i]} << (bits * i);
-      }
-      if (kBlockwise) word = format::SwapNibbles(word);
-      const int64_t bytes = kBlockwise ? Min<int64_t>((length - at + 1) / 2, 4) : bits;
-      for (int i = 0; i < bytes; ++i) *next++ = static_cast<uint8_t>(word >> (8 * i));
+    for (int64_t at = 0; at < length; at += 8) PackOctet(group, at, length - at);
+  }
+
+  // Of the group's codes, `left` lie from `at` on.
+  QUANTD_HD void PackOctet(int64_t group, int64_t at, int64_t left) const {
+    uint8_t* next = out + (group * format::CeilDiv(source.grouping.size, 8) + at / 8) * bits;
+    const std::array<uint32_t, 8> codes = source.Octet(group, at);
+    uint64_t word = 0;
+    for (int i = 0; i < 8; ++i) {
+      if (kBlockwise || i < left) word |= uint64_t{codes[i]} << (bits * i);
     }
+    if (kBlockwise) word = format::SwapNibbles(word);
+    const int64_t bytes = kBlockwise ? Min<int64_t>((left + 1) / 2, 4) : bits;
+    if (bytes == 4) return format::StoreAligned(next, static_cast<uint32_t>(word));
+    for (int i = 0; i < bytes; ++i) next[i] = static_cast<uint8_t>(word >> (8 * i));
   }
 };
 

@@ -39,9 +39,9 @@ struct GptqTask {
   const void* values = nullptr;
   method::GptqProblem problem;
   method::GptqTurn turn = {};
-  // The Hessian, or the turn's batch of activations.
+  // The Hessian, or the activations of the turn's round.
   const void* data = nullptr;
-  // For a method::GptqWorkspace.
+  // As long as the backend's GptqPlan asks for.
   void* workspace = nullptr;
   // If set, they are copied here after the turn.
   method::GptqFindings* findings = nullptr;
@@ -164,15 +164,16 @@ class Sizer {
  public:
   virtual ~Sizer() = default;
 
-  // Whether there are kernels for SearchTask and GptqTask.
-  virtual bool HasMethods() const { return false; }
-  // The same for ActivateTask and ExpertsTask.
+  // What the method needs and this machine lacks, or nothing.
+  virtual std::string Lacks(const Method& /*method*/) const { return {}; }
+  // Whether there are kernels for ActivateTask and ExpertsTask.
   virtual bool HasBlocks() const { return false; }
   virtual bool Has(const Scheme& scheme) const { return !format::TraitsOf(scheme).cpu_only; }
   virtual int64_t ScratchBytes(const Task& task) const = 0;
   // What a PrepackTask writes, for matmuls of these weights with an `x` of that type. 0 if they
   // read the weights as they are stored.
   virtual int64_t PackedBytes(const format::Matrix& weights, bool transpose, DType x) const = 0;
+  virtual method::GptqPlan PlanGptq(const method::GptqProblem& problem) const = 0;
 };
 
 }  // namespace quantd::ops

@@ -6,11 +6,11 @@ namespace quantd::ops {
 
 using Phase = method::GptqTurn::Phase;
 
-Turns::Turns(const Operation& operation) {
+Turns::Turns(const Operation& operation, const Sizer& sizer) {
   const auto* gptq = std::get_if<GptqMethod>(&MethodOf(operation));
   if (gptq == nullptr) return;
   const method::GptqProblem problem(*gptq, Subject(operation));
-  gptq_ = {std::get<QuantizeOp>(operation), problem, method::GptqSchedule(problem)};
+  gptq_ = {std::get<QuantizeOp>(operation), problem, sizer.PlanGptq(problem)};
 }
 
 const Turns::Solve& Turns::solve() const {
@@ -18,30 +18,23 @@ const Turns::Solve& Turns::solve() const {
   return *gptq_;
 }
 
-int64_t Turns::WorkspaceBytes() const {
-  if (!gptq_) return 0;
-  format::ScratchArena arena;
-  const method::GptqWorkspace sized(gptq_->problem, arena);
-  return arena.used();
-}
-
 std::optional<int64_t> Turns::BatchOf(int64_t turn) const {
-  const method::GptqTurn chosen = solve().schedule.At(turn);
+  const method::GptqTurn chosen = solve().plan.At(turn);
   return chosen.phase == Phase::kAccumulate ? std::optional(chosen.round) : std::nullopt;
 }
 
 Watched Turns::WatchedBy(int64_t turn) const {
   if (const std::optional<int64_t> batch = BatchOf(turn)) {
-    return {"activations", *batch * method::kBatchTokens * solve().problem.cols,
+    return {"activations", *batch * BatchUnits() * method::kBatchTokens * solve().problem.cols,
             "is NaN, infinite or beyond 2^40"};
   }
-  return {solve().schedule.At(turn).phase == Phase::kCheckHessian ? "hessian" : "values"};
+  return {solve().plan.At(turn).phase == Phase::kCheckHessian ? "hessian" : "values"};
 }
 
 Task Turns::TaskOf(int64_t turn, const Bindings& at, void* note) const {
   const QuantizedInfo& info = solve().op.info;
   GptqTask task = GptqTaskOf(solve().op, {info.scheme, info.tensor.dtype, {}}, at);
-  task.turn = solve().schedule.At(turn);
+  task.turn = solve().plan.At(turn);
   if (turn + 1 == count()) task.findings = static_cast<method::GptqFindings*>(note);
   return task;
 }

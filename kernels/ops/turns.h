@@ -26,10 +26,13 @@ class Turns {
   // What the last turn has to tell takes no more.
   static constexpr int64_t kNoteBytes = sizeof(method::GptqFindings);
 
-  explicit Turns(const Operation& operation);
+  Turns() = default;
+  Turns(const Operation& operation, const Sizer& sizer);
 
-  int64_t count() const { return gptq_ ? gptq_->schedule.count() : 0; }
-  int64_t WorkspaceBytes() const;
+  int64_t count() const { return gptq_ ? gptq_->plan.count() : 0; }
+  int64_t WorkspaceBytes() const { return gptq_ ? gptq_->plan.workspace_bytes() : 0; }
+  // How many units of the accumulated operand make a batch.
+  int64_t BatchUnits() const { return solve().plan.batches(); }
   // The batch of the accumulated operand that a turn reads. One that reads none may read any other
   // operand, and comes after those that do.
   std::optional<int64_t> BatchOf(int64_t turn) const;
@@ -41,7 +44,7 @@ class Turns {
   struct Solve {
     QuantizeOp op;
     method::GptqProblem problem;
-    method::GptqSchedule schedule;
+    method::GptqPlan plan;
   };
 
   const Solve& solve() const;

@@ -113,6 +113,7 @@ struct Lane {
   Owned<void*, cudaFree> mirror;
   // Before, between and after the three phases.
   std::array<Owned<cudaEvent_t, cudaEventDestroy>, 4> marks;
+  cuda::Blas blas;
 };
 
 class CudaDriver : public Driver {
@@ -213,7 +214,7 @@ class CudaDriver : public Driver {
   const ops::Sizer& sizer() const override { return sizer_; }
 
   absl::StatusOr<Phases> Execute(int lane_index, const Work& work) override {
-    const Lane& lane = lanes_[lane_index];
+    Lane& lane = lanes_[lane_index];
     QUANTD_RETURN_IF_ERROR(Select());
     const auto start = std::chrono::steady_clock::now();
     const absl::Status enqueued = Enqueue(lane, work);
@@ -252,7 +253,7 @@ class CudaDriver : public Driver {
         "setting up a pool");
   }
 
-  absl::Status Enqueue(const Lane& lane, const Work& work) const {
+  absl::Status Enqueue(Lane& lane, const Work& work) const {
     cudaStream_t stream = lane.stream.get();
     auto* mirror = work.mirror != nullptr ? work.mirror : static_cast<uint8_t*>(lane.mirror.get());
     const auto mark = [&](int i) {
@@ -260,7 +261,8 @@ class CudaDriver : public Driver {
       return Check(cudaEventRecord(lane.marks[i].get(), stream), "recording an event");
     };
     cuda::Context context{gpu_, stream, nullptr,
-                          reinterpret_cast<format::Fault*>(mirror + work.download_begin)};
+                          reinterpret_cast<format::Fault*>(mirror + work.download_begin),
+                          &lane.blas};
     const auto copy = [&](uint8_t* to, const uint8_t* from, int64_t bytes, const char* what) {
       if (bytes == 0) return absl::OkStatus();
       return Check(work.express ? cuda::Copy(to, from, bytes, context)

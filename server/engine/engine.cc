@@ -16,11 +16,11 @@ absl::Status NoKernels(const std::string& what, const Device& device) {
 
 absl::Status CheckRuns(const Scheme& scheme, const Method& method, const Device& device) {
   const ops::Sizer& kernels = device.driver().sizer();
-  const bool known = kernels.Has(scheme);
-  if (known && (method == Method() || kernels.HasMethods())) return absl::OkStatus();
-  return NoKernels(absl::StrCat(known ? "the method " : "the scheme ",
-                                std::string(known ? Name(method) : Name(scheme))),
-                   device);
+  if (!kernels.Has(scheme)) return NoKernels("the scheme " + std::string(Name(scheme)), device);
+  const std::string lack = kernels.Lacks(method);
+  if (lack.empty()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat("on ", device.properties().id, ", the method ",
+                                                    std::string(Name(method)), " needs ", lack));
 }
 
 absl::Status CheckHolds(const ResidentInfo& info, const Method& method, const Device& device) {

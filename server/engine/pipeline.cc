@@ -228,7 +228,7 @@ absl::StatusOr<Pipeline::Attempt> Pipeline::StartSetup() {
   step->noted = note > 0;
   step->todo.bind = [shared = shared_.get(), turn = turn_](uint8_t* mirror) {
     const Plan& plan = shared->plan;
-    return plan.program().Setup(plan.MemoryOf(0, shared->BasesFor(mirror)), turn);
+    return plan.program().Setup(plan.MemoryOfTurn(turn, shared->BasesFor(mirror)), turn);
   };
   return Submit(std::move(step));
 }

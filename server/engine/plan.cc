@@ -18,6 +18,7 @@ Plan::Plan(Program program, int64_t slot_bytes, const ops::Sizer& sizer, const S
     : program_(std::move(program)),
       // A matmul keeps its pieces, on which the last bits of its result depend.
       whole_(shared.device && program_.operands().rows == 0) {
+  program_.PlanTurns(sizer);
   Append(slot_end_, std::ssize(slot_constants()));
   ChoosePieces(slot_bytes);
   inputs_ = PlaceAll(program_.operands().inputs, shared);
@@ -87,13 +88,14 @@ std::vector<Plan::Place> Plan::PlaceAll(const std::vector<ops::Operand>& operand
     if (operand.role == ops::Role::kResident) {
       place.home = Home::kWeights;
       place.offset = program_.OffsetOf(operand);
-    } else if (operand.role == ops::Role::kAccumulated) {
-      place.home = Home::kHeld;
-      place.batch_bytes = std::min(place.bytes, operand.part.unit_bytes);
-      place.offset = Append(held_bytes_, place.batch_bytes);
-    } else if (operand.role == ops::Role::kWhole || whole_) {
+    } else if (operand.role != ops::Role::kStreamed || whole_) {
+      int64_t bytes = place.bytes;
+      if (operand.role == ops::Role::kAccumulated) {
+        bytes = place.batch_bytes =
+            std::min(bytes, operand.part.unit_bytes * program_.BatchUnits());
+      }
       place.home = found.usable_in_place ? Home::kInPlace : Home::kHeld;
-      if (place.home == Home::kHeld) place.offset = Append(held_bytes_, place.bytes);
+      if (place.home == Home::kHeld) place.offset = Append(held_bytes_, bytes);
     } else if (place.shared == nullptr) {
       place.offset = Append(slot_end_, ExtentOf(place, 0).bytes);
     }
@@ -129,6 +131,15 @@ Memory Plan::MemoryOf(int64_t piece, const Bases& bases) const {
                 .note = format::At(bases.mirror, note_offset_)};
   for (const auto* places : {&inputs_, &outputs_}) {
     for (const Place& place : *places) memory.operands.Set(place.part.name, bases.Of(place));
+  }
+  return memory;
+}
+
+Memory Plan::MemoryOfTurn(int64_t turn, const Bases& bases) const {
+  Memory memory = MemoryOf(0, bases);
+  for (const Place& input : inputs_) {
+    if (input.home != Home::kInPlace) continue;
+    memory.operands.Set(input.part.name, bases.Of(input) + LoadedFor(input, turn).offset);
   }
   return memory;
 }

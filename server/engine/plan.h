@@ -74,6 +74,7 @@ class Plan {
   Extent LoadedFor(const Place& input, int64_t turn) const;
   // No two of SlotPool::kDepth consecutive pieces share scratch.
   Memory MemoryOf(int64_t piece, const Bases& bases) const;
+  Memory MemoryOfTurn(int64_t turn, const Bases& bases) const;
 
  private:
   void ChoosePieces(int64_t slot_bytes);

@@ -64,7 +64,7 @@ void Service::Fill(v1::GetInfoResponse& info) const {
     if (kernels.Has(scheme)) info.add_schemes(std::string(Name(scheme)));
   }
   for (const Method& method : method::AllMethods()) {
-    if (kernels.HasMethods() || method == Method()) info.add_methods(std::string(Name(method)));
+    if (kernels.Lacks(method).empty()) info.add_methods(std::string(Name(method)));
   }
   for (const std::string_view kind : ops::BlockKinds()) {
     if (kernels.HasBlocks()) info.add_blocks(std::string(kind));

@@ -61,6 +61,9 @@ class Program {
   bool joinable() const { return joinable_; }
   bool JoinsWith(const Program& other) const;
 
+  // Cuts a solve into turns for these kernels. What follows is of no use for one until then.
+  void PlanTurns(const ops::Sizer& sizer) { turns_ = {operation_, sizer}; }
+
   // Whether there is anything to run.
   bool computes() const;
   const Method& method() const { return ops::MethodOf(operation_); }
@@ -71,6 +74,7 @@ class Program {
   // The batch of the accumulated operand that a turn needs in place. Without one, it needs all the
   // whole operands.
   std::optional<int64_t> BatchOf(int64_t turn) const;
+  int64_t BatchUnits() const { return turns_.BatchUnits(); }
   ops::TaskList Setup(const Memory& memory, int64_t turn = 0) const;
   ops::TaskList Tasks(ops::Piece piece, const Memory& memory) const;
 
@@ -97,7 +101,7 @@ class Program {
 
   Operation operation_;
   ops::Operands operands_;
-  ops::Turns turns_{operation_};
+  ops::Turns turns_;
   const WeightsLayout* weights_ = nullptr;
   // Its layer is the one that `operation_` reads.
   std::optional<ApplyOp> applied_;

@@ -28,7 +28,10 @@ class MethodTest : public Conformance {
 
   void ExpectSameEverywhere(const Tensor& values, const Scheme& scheme,
                             const MethodView& method) const {
-    const QuantizedTensor expected = Must(Reference().QuantizeWith(values, scheme, method));
+    // A solve's sums have each backend's own order. A search gives the same bytes on all.
+    const bool solves = std::holds_alternative<GptqMethod>(method.method);
+    const QuantizedTensor expected = Must((solves && GetParam() != "cpu" ? client() : Reference())
+                                              .QuantizeWith(values, scheme, method));
     for (const TestServer* one : {&server(), &small_server()}) {
       EXPECT_TRUE(SameParts(Must(one->client().QuantizeWith(values, scheme, method)), expected));
       const Weights put = Must(one->client().PutWeights(values, scheme, {.method = method}));
@@ -60,7 +63,7 @@ class MethodTest : public Conformance {
     return specs;
   }
 };
-QUANTD_ON_BACKENDS(MethodTest, "cpu");
+QUANTD_ON_BACKENDS(MethodTest, "cpu", "cuda");
 
 TEST_P(MethodTest, SearchLosesLessThanRoundingInEverySchemeAndType) {
   for (const std::string& spec : Searched()) {
@@ -132,8 +135,8 @@ TEST_P(MethodTest, GptqGivesTheSameBytesHoweverItsInputsArrive) {
   for (const char* spec : kSolved) {
     SCOPED_TRACE(spec);
     const Tensor values = Gaussian(kFloatTypes[turn++ % 3], {141, 320}, random_);
-    // Two batches and a bit.
-    const Tensor x = Gaussian(kFloatTypes[turn / 3 % 3], {3, 1400, 320}, random_);
+    // More than any backend sums in one turn.
+    const Tensor x = Gaussian(kFloatTypes[turn / 3 % 3], {3, 2800, 320}, random_);
     ExpectSameEverywhere(values, Spec(spec), {GptqMethod{x.info}, x.data});
   }
 }
@@ -158,7 +161,7 @@ TEST_P(MethodTest, InputsMayLieInSharedMemory) {
   std::ranges::copy(x.data, buffer.bytes().begin());
   EXPECT_TRUE(SameParts(
       Must(local.QuantizeWith(values, Int4{}, {GptqMethod{x.info}, ByteView(buffer.bytes())})),
-      Must(Reference().QuantizeWith(values, Int4{}, {GptqMethod{x.info}, x.data}))));
+      Must(client().QuantizeWith(values, Int4{}, {GptqMethod{x.info}, x.data}))));
 }
 
 }  // namespace

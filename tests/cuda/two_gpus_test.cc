@@ -54,18 +54,6 @@ TEST_F(FakeGpuTest, ASmallerOneWithoutMemoryPoolsServesBesideAHopper) {
   EXPECT_EQ(TheMachine().gpus[1].pool_allocations, 0);
 }
 
-TEST_F(FakeGpuTest, AMethodWithoutKernelsIsRefusedByName) {
-  ASSERT_TRUE(Start({.gpus = {{}}}).ok());
-  const Client& client = server_->client();
-  const Tensor values = Filled(DType::kF16, {64, 64}, 1);
-  EXPECT_EQ(Must(client.GetInfo()).methods, std::vector<std::string>{"nearest"});
-  EXPECT_TRUE(Fails(client.QuantizeWith(values, Nf4{}, {SearchMethod()}).status(),
-                    StatusCode::kUnimplemented, "search has no kernels for cuda:0"));
-  const MethodView gptq{GptqMethod{values.info}, values.data};
-  EXPECT_TRUE(Fails(client.PutWeights(values, Affine{}, {.method = gptq}).status(),
-                    StatusCode::kUnimplemented, "gptq has no kernels for cuda:0"));
-}
-
 TEST_F(FakeGpuTest, ABlockIsRefusedButALayerIsServed) {
   ASSERT_TRUE(Start({.gpus = {{}}}).ok());
   const Client& client = server_->client();

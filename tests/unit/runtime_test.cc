@@ -1,4 +1,5 @@
 // Programs and handles, with no engine around them.
+#include "kernels/cpu/kernels.h"
 #include "server/runtime/handle.h"
 #include "server/runtime/program.h"
 #include "tests/support/requests.h"
@@ -7,7 +8,7 @@
 namespace quantd::test {
 namespace {
 
-struct FixedSizer : ops::Sizer {
+struct FixedSizer : cpu::Sizer {
   int64_t ScratchBytes(const ops::Task& task) const override { return 256 * (1 + task.index()); }
   int64_t PackedBytes(const format::Matrix& weights, bool /*transpose*/, DType x) const override {
     return x == weights.dtype ? weights.storage.elements() : 0;
@@ -71,7 +72,7 @@ TEST(Program, OnlyWeightsThatComeWithAMatmulNeedSetup) {
 }
 
 // It asks for one bit for each part that is there.
-struct PartsSizer : ops::Sizer {
+struct PartsSizer : cpu::Sizer {
   static int64_t Bits(const format::Matrix& matrix) {
     int64_t bits = 0;
     for (const void* part : matrix.storage.parts) bits = 2 * bits + (part != nullptr ? 1 : 0);

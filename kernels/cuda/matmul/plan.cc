@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/method/search.h"
 #include "kernels/ops/int8_layer.h"
 #include "kernels/ops/passes.h"
 
@@ -189,6 +190,8 @@ int64_t Sizer::ScratchBytes(const ops::Task& task) const {
   format::DryPasses passes;
   if (const auto* quantize = std::get_if<ops::QuantizeTask>(&task)) {
     ops::RunQuantize(*quantize, passes);
+  } else if (const auto* search = std::get_if<ops::SearchTask>(&task)) {
+    method::Search(search->values, search->importance, search->signed_scales, search->out, passes);
   } else if (const auto* compare = std::get_if<ops::CompareTask>(&task)) {
     ops::RunCompare(*compare, passes);
   } else if (const auto* matmul = std::get_if<ops::MatmulTask>(&task)) {
