@@ -128,8 +128,6 @@ class SpanEncoder {
 
 class EncodePasses : public format::ScratchArena {
  public:
-  static constexpr bool kOnCpu = true;
-
   explicit EncodePasses(const Context& context)
       : ScratchArena(context.scratch), context_(context) {}
 

@@ -41,7 +41,7 @@ void Decode(const format::GgmlDecoder& decoder, int64_t row, int64_t col, int64_
     std::array<float, 16> table;
     for (int code = 0; code < 16; ++code)
       table[code] = format::TableLevel(Codec::kLayout.levels, code);
-    const uint8_t* blocks = decoder.blocks + row * decoder.row_bytes;
+    const uint8_t* blocks = decoder.codes.BlockAt(row, 0);
     std::array<float, kValues> spare;
     for (int64_t at = col; at < col + count;) {
       const int64_t length = std::min(kValues - at % kValues, col + count - at);
@@ -54,10 +54,11 @@ void Decode(const format::GgmlDecoder& decoder, int64_t row, int64_t col, int64_
 }
 
 void EncodeTile(const method::GgmlProblem& problem, int64_t first, uint8_t* blocks) {
-  const method::GgmlTile<kTileSpans> tile(problem, first);
+  const int spans = problem.layout.spans();
+  const method::GgmlTile<kTileSpans> tile(problem, first * spans);
   format::GgmlBlock block;
   for (int i = 0; i < tile.blocks(); ++i) {
-    tile.Get(i, block);
+    for (int span = 0; span < spans; ++span) tile.Get(i * spans + span, span, block);
     format::VisitGgml(problem.type, [&]<class Codec>(Codec /*tag*/) HWY_ATTR {
       Codec::Pack(block, blocks + (first + i) * Codec::kLayout.bytes);
     });

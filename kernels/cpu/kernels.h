@@ -18,7 +18,6 @@ struct Context {
 class Sizer : public ops::Sizer {
  public:
   bool HasBlocks() const override { return true; }
-  bool Has(const Scheme& /*scheme*/) const override { return true; }
   int64_t ScratchBytes(const ops::Task& task) const override;
   int64_t PackedBytes(const format::Matrix& /*weights*/, bool /*transpose*/,
                       DType /*x*/) const override {

@@ -144,7 +144,7 @@ void FloatMatmul(const ops::MatmulTask& task, EncodePasses& passes) {
   });
   if (task.transpose && MultiplyNibbles(task, x, passes.threads())) return;
   RunReader read;
-  format::VisitDecoder<true>(task.weights, [&]<class T>(const auto& decoder, T /*tag*/) {
+  format::VisitDecoder(task.weights, [&]<class T>(const auto& decoder, T /*tag*/) {
     read = MakeReader<T>(decoder);
   });
   const int64_t across = format::CeilDiv(dense.n, kBlockCols);

@@ -121,8 +121,8 @@ inline bool MultiplyNibbles(const ops::MatmulTask& task, float* x, ThreadPool& t
   const ops::Dense& dense = task.dense;
   bool done = false;
   if (dense.m > kNibbleRows || dense.k % kNibbleRun != 0) return false;
-  format::VisitDecoder<true>(task.weights, [&]<class T>(const auto& decoder, T /*tag*/) {
-    if constexpr (requires { decoder.codes; }) {
+  format::VisitDecoder(task.weights, [&]<class T>(const auto& decoder, T /*tag*/) {
+    if constexpr (requires { AsStream(decoder.codes); }) {
       const auto codes = AsStream(decoder.codes);
       int64_t span = 128;
       while (span >= kNibbleRun && !decoder.Regular(span, dense.k)) span /= 2;

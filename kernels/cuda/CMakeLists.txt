@@ -1,5 +1,5 @@
 set(portable_sources
-  copy.cu dequantize.cu gptq/factor.cu gptq/hessian.cu gptq/solve.cu gptq/sweep.cu
+  copy.cu dequantize.cu ggml.cu gptq/factor.cu gptq/hessian.cu gptq/solve.cu gptq/sweep.cu
   matmul/dispatch.cu matmul/f32.cu matmul/general.cu matmul/int8.cu matmul/narrow.cu
   matmul/packed.cu matmul/prepack.cu quantize.cu search.cu)
 set(hopper_sources

@@ -21,6 +21,15 @@ __device__ __forceinline__ Decoder WithSharedTable(Decoder decoder) {
   return decoder;
 }
 
+// With its layout in constants.
+template <GgmlType kType>
+struct FixedGgmlDecoder : format::GgmlDecoder {
+  __device__ __forceinline__ void Fix() {
+    constexpr format::GgmlLayout kLayout = format::LayoutOf(kType);
+    codes.layout = kLayout;
+  }
+};
+
 // The distance between a thread's octets, so that it divides only once.
 struct Stride {
   int rows;
@@ -34,6 +43,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     DecodeOctetsKernel(Decoder global_decoder, int64_t octets, int64_t cols, Stride stride,
                        T* __restrict__ out) {
   if constexpr (kBits > 0) global_decoder.codes.bits = kBits;
+  if constexpr (requires { global_decoder.Fix(); }) global_decoder.Fix();
   const int64_t first =
       static_cast<int64_t>(blockIdx.x) * (kBlockThreads * kOctetsInFlight) + threadIdx.x;
   int64_t row = octets * 8 == cols ? 0 : first / (cols / 8);
@@ -180,6 +190,18 @@ class DecodePasses : public Launcher {
       if (done > 0) DecodeOctets(decoder, done / 8, whole, out);
     }
     ForEach(rows * cols - done, DecodeOne<Decoder, T>{decoder, done, cols, out});
+  }
+
+  // Its rows are whole blocks, and so can be taken as one.
+  template <class T>
+  void Decode(const format::GgmlDecoder& decoder, int64_t rows, int64_t cols, T* out) {
+    const int64_t octets = rows * cols / 8;
+    format::VisitGgml(decoder.type, [&]<GgmlType kType>(format::GgmlCodec<kType> /*tag*/) {
+      Launch(DecodeOctetsKernel<0, FixedGgmlDecoder<kType>, T>,
+             {format::CeilDiv(octets, kBlockThreads * kOctetsInFlight)},
+             FixedGgmlDecoder<kType>{decoder}, octets, rows * cols, Stride{0, kBlockThreads * 8},
+             out);
+    });
   }
 
  private:

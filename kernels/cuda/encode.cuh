@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/micro_encoder.cuh"
 #include "kernels/cuda/octet.cuh"
 #include "kernels/format/codebook.h"
 
@@ -121,9 +122,6 @@ __device__ __forceinline__ void StoreBytes(uint8_t* out, uint64_t word, int coun
   }
 }
 
-// A thread's share of a short span. At any width, 32 codes are whole words.
-inline constexpr int kRunValues = 32;
-
 // For whole spans whose length is a power of two, with no gaps between their codes. A span's values
 // stay in the registers of its team of threads.
 template <class Encoder, class T>
@@ -136,24 +134,24 @@ __global__ void __launch_bounds__(kBlockThreads)
        first += static_cast<int64_t>(gridDim.x) * kBlockThreads) {
     // Threads past the end repeat the last run, so that they can take part in the merge.
     const int64_t run = min(first + threadIdx.x, runs - 1);
-    Octet<T> octets[kRunValues / 8];
+    Octet<T> octets[Encoder::kRun / 8];
 #pragma unroll
-    for (int i = 0; i < kRunValues / 8; ++i) {
-      octets[i] = Octet<T>::Load(values + run * kRunValues + 8 * i);
+    for (int i = 0; i < Encoder::kRun / 8; ++i) {
+      octets[i] = Octet<T>::Load(values + run * Encoder::kRun + 8 * i);
     }
     const Range range = TeamRange(RangeOf(encoder, octets), 1 << team_log2);
     if (first + threadIdx.x >= runs) continue;
     if (!range.finite()) {
-      ReportNotFinite(values, run * kRunValues, (run + 1) * kRunValues, 1, fault);
+      ReportNotFinite(values, run * Encoder::kRun, (run + 1) * Encoder::kRun, 1, fault);
       continue;
     }
     const auto params = encoder.Choose(range, false);
     if ((threadIdx.x & ((1 << team_log2) - 1)) == 0 && !encoder.Store(run >> team_log2, params)) {
-      fault->Report(Fault::Kind::kScaleOverflow, run * kRunValues);
+      fault->Report(Fault::Kind::kScaleOverflow, run * Encoder::kRun);
     }
     uint32_t words[kBits + 2] = {};
 #pragma unroll
-    for (int i = 0; i < kRunValues / 8; ++i) {
+    for (int i = 0; i < Encoder::kRun / 8; ++i) {
       const uint64_t packed = EncodeOctet(encoder, params, octets[i]);
       const int word = i * kBits / 4;
       const int shift = i * kBits % 4 * 8;
@@ -162,13 +160,14 @@ __global__ void __launch_bounds__(kBlockThreads)
       if (shift > 0) words[word + 2] |= static_cast<uint32_t>(packed >> 32 >> (32 - shift));
     }
     // The widest vector that divides the run's words.
-    constexpr int kWidth = kBits % 4 == 0 ? 4 : (kBits % 2 == 0 ? 2 : 1);
+    constexpr int kWords = kBits * Encoder::kRun / 32;
+    constexpr int kWidth = kWords % 4 == 0 ? 4 : (kWords % 2 == 0 ? 2 : 1);
 #pragma unroll
-    for (int i = 0; i < kBits; i += kWidth) {
+    for (int i = 0; i < kWords; i += kWidth) {
       format::Vector<uint32_t, kWidth> vector;
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) vector.at[j] = words[i + j];
-      format::StoreAligned(codes + run * kBits + i, vector);
+      format::StoreAligned(codes + run * kWords + i, vector);
     }
   }
 }
@@ -293,10 +292,10 @@ class EncodePasses : public Launcher {
   void Spans(const Encoder& encoder, const T* values, const SpanGrid& grid) {
     int64_t done = 0;
     if constexpr (Encoder::kShortSpans) {
-      const auto team = static_cast<uint64_t>(grid.span / kRunValues);
-      if (grid.span % kRunValues == 0 && std::has_single_bit(team) && team <= kBlockThreads) {
+      const auto team = static_cast<uint64_t>(grid.span / Encoder::kRun);
+      if (grid.span % Encoder::kRun == 0 && std::has_single_bit(team) && team <= kBlockThreads) {
         done = grid.elements / grid.span;
-        const int64_t runs = done * grid.span / kRunValues;
+        const int64_t runs = done * grid.span / Encoder::kRun;
         // A block that has to copy a codebook first takes several turns to pay for it.
         const int64_t blocks = format::CeilDiv(runs, kBlockThreads);
         const int64_t most = kHasCodebook<Encoder> ? 32 * gpu().multiprocessors : INT32_MAX;
@@ -317,6 +316,16 @@ class EncodePasses : public Launcher {
                encoder, values, grid, done, staged, fault());
       }
     }
+  }
+
+  template <int kBits, class T>
+  void Spans(const format::MicroEncoder<T, kBits>& encoder, const T* values, const SpanGrid& grid) {
+    const format::MicroScales& scales = encoder.scales;
+    format::VisitWidth<0, 1>(scales.as_mlx() ? 1 : 0, [&]<int kMlx>() {
+      if (!scales.nv)
+        return Spans(FixedMicroEncoder<T, kBits, false, kMlx>{{}, scales}, values, grid);
+      Spans(FixedMicroEncoder<T, 4, true, kMlx>{{}, scales}, values, grid);
+    });
   }
 
   template <class Encoder, class T>

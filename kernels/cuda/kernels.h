@@ -61,15 +61,13 @@ cudaError_t Run(const ops::MatmulTask& task, const Context& context);
 cudaError_t Run(const ops::PrepackTask& task, const Context& context);
 cudaError_t Run(const ops::CompareTask& task, const Context& context);
 cudaError_t Run(const ops::SearchTask& task, const Context& context);
+cudaError_t Run(const ops::GgmlTask& task, const Context& context);
 cudaError_t Run(const ops::GptqTask& task, const Context& context);
 // There are no kernels for these, as the Sizer says.
 inline cudaError_t Run(const ops::ActivateTask& /*task*/, const Context& /*context*/) {
   return cudaErrorNotSupported;
 }
 inline cudaError_t Run(const ops::ExpertsTask& /*task*/, const Context& /*context*/) {
-  return cudaErrorNotSupported;
-}
-inline cudaError_t Run(const ops::GgmlTask& /*task*/, const Context& /*context*/) {
   return cudaErrorNotSupported;
 }
 

@@ -41,6 +41,9 @@ __device__ __forceinline__ void CopyAsync(uint32_t shared, const void* global, b
                "r"(wanted ? 16 : 0)
                : "memory");
 }
+__device__ __forceinline__ void CopyFloatAsync(uint32_t shared, const float* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared), "l"(global) : "memory");
+}
 __device__ __forceinline__ void CommitCopies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -98,6 +101,13 @@ __device__ __forceinline__ void Mma(Sum* sums, const uint32_t (&a)[4], uint32_t 
 __device__ __forceinline__ uint32_t MaskOr(uint32_t word, uint32_t mask, uint32_t bits) {
   uint32_t out = 0;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(out) : "r"(word), "r"(mask), "r"(bits));
+  return out;
+}
+
+// The bits of `b` where the mask has ones, and of `a` elsewhere.
+__device__ __forceinline__ uint32_t Blend(uint32_t a, uint32_t b, uint32_t mask) {
+  uint32_t out = 0;
+  asm("lop3.b32 %0, %1, %2, %3, 0xd8;" : "=r"(out) : "r"(a), "r"(b), "r"(mask));
   return out;
 }
 

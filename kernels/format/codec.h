@@ -11,7 +11,6 @@
 //   Validate(), ValidateWritable(tensor)                  checks of the parameters
 //   kCheckedPart, ValidateContent(tensor, offset, bytes)  for a part that kernels use as indices
 //   Tables()                           plain data, of which Storage::tables then has a copy
-//   kCpuOnly                           no GPU kernels are compiled for it, and a GPU refuses it
 //
 // Quantize and Dequantize call a backend's *passes*, which run in order:
 //
@@ -67,6 +66,10 @@ enum class Unpacking : uint8_t {
   kScaledTable,
   // e4m3(code) * scale.
   kScaledE4M3,
+  // e2m1(code) * scale.
+  kScaledE2M1,
+  // One of several, by the type's layout.
+  kGgml,
 };
 
 // The extremes of a span. -0 orders below +0, so that no order of reduction changes a bit, and a
@@ -97,7 +100,9 @@ struct EncoderDefaults {
   static constexpr int kPadBits = 8;
   // Whether the range is taken over Observe(x) and not over x.
   static constexpr bool kFilters = false;
-  // Whether spans are always whole, densely packed, and a power of two from 32 to 128 long.
+  // The values that a GPU's thread takes of a short span. At any width, 32 codes are whole words.
+  static constexpr int kRun = 32;
+  // Whether spans are always whole, densely packed, and a power of two from kRun to 128 long.
   static constexpr bool kShortSpansOnly = false;
   // Whether spans often are. The others are rows, for which one kernel is enough.
   static constexpr bool kShortSpans = false;
@@ -171,8 +176,6 @@ struct Clear {
 
 // Passes that run nothing, for sizing scratch.
 struct DryPasses : ScratchArena {
-  static constexpr bool kOnCpu = true;
-
   static void ForEach(const auto&... /*unused*/) {}
   static void Spans(const auto&... /*unused*/) {}
   static void Squares(const auto&... /*unused*/) {}

@@ -19,6 +19,31 @@ struct BitPlanes {
   int plane = 1;
   // The lowest of a number's bits that it holds.
   int shift = 0;
+
+  QUANTD_HD int plane_log2() const {
+#ifdef __CUDA_ARCH__
+    return __ffs(plane) - 1;
+#else
+    return __builtin_ctz(plane);
+#endif
+  }
+
+  // Where number i lies in a block. Bytes with a sign are offset by 128.
+  QUANTD_HD int ByteOf(int i) const {
+    return offset + ((i >> plane_log2()) * bits >> 3 << plane_log2()) + (i & (plane - 1));
+  }
+  QUANTD_HD int BitOf(int i) const { return (i >> plane_log2()) * bits & 7; }
+  QUANTD_HD constexpr uint32_t flip() const { return bits == 8 ? 0x80 : 0; }
+  QUANTD_HD constexpr uint32_t mask() const { return (1U << bits) - 1; }
+
+  QUANTD_HD uint32_t At(const uint8_t* block, int i) const {
+    if (bits == 0) return 0;
+    if (bits != 6) return ((block[ByteOf(i)] ^ flip()) >> BitOf(i) & mask()) << shift;
+    // See PlaneCodec.
+    const uint32_t own = block[offset + i / 8 * 4 + i % 4];
+    const uint32_t shared = block[offset + 8 + i % 4];
+    return i % 8 < 4 ? own & 63 : (shared >> (i / 8 * 4) & 15) | own >> 6 << 4;
+  }
 };
 
 struct GgmlLayout {
@@ -216,10 +241,9 @@ struct GgmlCodec {
   QUANTD_HD static F16 HalfAt(const uint8_t* at, uint16_t flip) {
     return {static_cast<uint16_t>((at[0] | at[1] << 8) ^ flip)};
   }
+  // Not byte by byte: CUDA 13.0's assembler would store the half's value as an integer.
   QUANTD_HD static void PutHalf(float x, uint16_t flip, uint8_t* at) {
-    const int bits = Narrow<F16>(x).bits ^ flip;
-    at[0] = bits & 0xff;
-    at[1] = bits >> 8;
+    StoreAligned(at, static_cast<uint16_t>(Narrow<F16>(x).bits ^ flip));
   }
 };
 

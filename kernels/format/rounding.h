@@ -25,6 +25,18 @@ QUANTD_HD float AddToOdd(float a, float b) {
 #endif
 }
 
+// log2(x), so near to the host's that both have the same floor and the same nearest integer.
+QUANTD_HD float Log2(float x) {
+  const float y = log2f(x);
+#ifdef __CUDA_ARCH__
+  if (fabsf(2 * y - rintf(2 * y)) < 0x1p-12F) {
+    const auto bits = BitCast<uint32_t>(x);
+    return bits << 9 == 0 ? rintf(y) : static_cast<float>(log2(double{x}));
+  }
+#endif
+  return y;
+}
+
 // Divides many values by one divisor. The quotient is the IEEE one, except that a quotient below
 // 2^-40, or a zero's sign, may differ: every caller rounds those to the same code.
 //

@@ -25,7 +25,7 @@ Layout Describe(const QuantizedInfo& info) {
 
 Traits TraitsOf(const Scheme& scheme) {
   return VisitFormat(scheme, []<class F>(const F& /*format*/) {
-    Traits traits{.decodable = Decodable<F>, .cpu_only = CpuOnly<F>};
+    Traits traits{.decodable = Decodable<F>};
     if constexpr (requires { F::kPromotes; }) traits.promotes = F::kPromotes;
     if constexpr (requires { F::kCheckedPart; }) traits.checked_part = F::kCheckedPart;
     return traits;

@@ -50,7 +50,6 @@ struct Traits {
   bool promotes = false;
   // The part, if any, whose bytes must pass CheckContent before a kernel reads them.
   std::string_view checked_part = {};
-  bool cpu_only = false;
 };
 Traits TraitsOf(const Scheme& scheme);
 

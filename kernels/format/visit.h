@@ -17,12 +17,6 @@ template <class F>
 concept Decodable =
     requires(const F format, const Storage storage) { format.template Decoder<float>(storage); };
 
-template <class F>
-concept CpuOnly = F::kCpuOnly;
-
-template <class Passes>
-concept OnCpu = Passes::kOnCpu;
-
 // Calls `f(format)`.
 template <class F>
 auto VisitFormat(const Scheme& scheme, const F& f) {
@@ -37,14 +31,11 @@ auto VisitFormat(const Scheme& scheme, const F& f) {
   return std::visit(visit, scheme);
 }
 
-// Calls `f(format, T{})` with the C++ type of the matrix's values. Unless kOnCpu, it does nothing
-// for a format that only the CPU has, and so no kernel is compiled for that.
-template <bool kOnCpu = false, class F>
+// Calls `f(format, T{})` with the C++ type of the matrix's values.
+template <class F>
 void VisitMatrix(const Matrix& matrix, const F& f) {
   VisitFormat(matrix.scheme, [&]<class S>(const S& format) {
-    if constexpr (CpuOnly<S> && !kOnCpu) {
-      return;
-    } else if constexpr (requires { typename S::Element; }) {
+    if constexpr (requires { typename S::Element; }) {
       f(format, typename S::Element{});
     } else {
       VisitFloat(matrix.dtype, [&](auto tag) { f(format, tag); });
@@ -53,9 +44,9 @@ void VisitMatrix(const Matrix& matrix, const F& f) {
 }
 
 // Calls `f(decoder, T{})`, if the matrix's format has a decoder.
-template <bool kOnCpu = false, class F>
+template <class F>
 void VisitDecoder(const Matrix& matrix, const F& f) {
-  VisitMatrix<kOnCpu>(matrix, [&]<class S, class T>(const S& format, T tag) {
+  VisitMatrix(matrix, [&]<class S, class T>(const S& format, T tag) {
     if constexpr (Decodable<S>) f(format.template Decoder<T>(matrix.storage), tag);
   });
 }

@@ -32,7 +32,7 @@ struct GgmlRule {
   bool refines = false;
 };
 
-inline constexpr Trials kScaleTrials{-9, 9, 0.1F};
+QUANTD_HD constexpr Trials ScaleTrials() { return {-9, 9, 0.1F}; }
 
 // ggml's own.
 inline GgmlRule RuleOf(GgmlType type, bool has_importance) {
@@ -47,7 +47,7 @@ inline GgmlRule RuleOf(GgmlType type, bool has_importance) {
   switch (type) {
     case kQ4_0:
     case kQ5_0:
-      return either({}, {W::kBlended, Fit::kScale, kScaleTrials, Nest::kNone, 0});
+      return either({}, {W::kBlended, Fit::kScale, ScaleTrials(), Nest::kNone, 0});
     case kQ4_1:
     case kQ5_1:
       return either({W::kNone, Fit::kExtremes}, {W::kBlended, Fit::kLine, kFine, Nest::kNone, 0});
@@ -56,7 +56,7 @@ inline GgmlRule RuleOf(GgmlType type, bool has_importance) {
                     {W::kBlended, Fit::kLine, kFine, Nest::kUnsigned, 1});
     case kQ3_K:
       return either({W::kSquare, Fit::kPolish, {}, Nest::kPeak},
-                    {W::kBlended, Fit::kScale, kScaleTrials, Nest::kSigned});
+                    {W::kBlended, Fit::kScale, ScaleTrials(), Nest::kSigned});
     case kQ4_K:
     case kQ5_K:
       return either(
@@ -64,7 +64,8 @@ inline GgmlRule RuleOf(GgmlType type, bool has_importance) {
            type == kQ4_K ? Trials{0, 20, 0.1F, -1} : Trials{0, 15, 0.1F, -0.5F}, Nest::kGreatest},
           {W::kBlended, Fit::kLine, kFine, Nest::kUnsigned});
     case kQ6_K:
-      return {has_importance ? W::kImportance : W::kSquare, Fit::kScale, kScaleTrials, Nest::kPeak};
+      return {has_importance ? W::kImportance : W::kSquare, Fit::kScale, ScaleTrials(),
+              Nest::kPeak};
     case kIq4_Nl:
     case kIq4_Xs:
       // ggml's trials go from the greatest reach to the least.

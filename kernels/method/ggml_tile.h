@@ -25,21 +25,26 @@ struct GgmlProblem {
 
   QUANTD_HD void SetVariance(int64_t index) const {
     float sum = 0;
-    for (int64_t i = index * stretch; i < (index + 1) * stretch; ++i) sum += values[i] * values[i];
+    for (int64_t i = index * stretch; i < (index + 1) * stretch; i += 32) {
+      const auto run = format::LoadAligned<format::Vector<float, 32>>(values + i);
+      for (const float x : run.at) sum += x * x;
+    }
     variances[index] = Max(rule.variance_gain, 1.0F) * sum / static_cast<float>(stretch);
   }
 };
 
-// kLanes is a multiple of the spans in any block.
-template <int kLanes>
+// On a CPU, kLanes is a multiple of the spans in any block. A GPU's thread has one span, of kSpan
+// values, and `neighbours` through which it reads the others of its block.
+template <int kLanes, int kSpan = 0>
 class GgmlTile {
  public:
-  // For the blocks from `first` on.
-  QUANTD_HD GgmlTile(const GgmlProblem& problem, int64_t first)
+  // For the spans from `first` on.
+  template <class... Neighbours>
+  QUANTD_HD GgmlTile(const GgmlProblem& problem, int64_t first, const Neighbours&... neighbours)
       : problem_(problem),
         layout_(problem.layout),
         rule_(problem.rule),
-        start_(first * layout_.values),
+        start_(first * layout_.span),
         lanes_(static_cast<int>(Min<int64_t>(kLanes, (problem.elements - start_) / layout_.span))) {
     Load();
     Weigh();
@@ -48,7 +53,8 @@ class GgmlTile {
     dmin_ = search_.offsets;
     s_.fill(1);
     t_.fill(1);
-    for (int lane = 0; lane < kLanes && layout_.nested(); lane += layout_.spans()) Nest(lane);
+    for (int lane = 0; lane < kLanes && layout_.nested(); lane += layout_.spans())
+      Nest(lane, neighbours...);
     if (layout_.levels == Levels::kEven) {
       if (layout_.nested() || rule_.refines) Settle<Levels::kEven>();
     } else if (layout_.levels == Levels::kIq4) {
@@ -61,18 +67,17 @@ class GgmlTile {
 
   QUANTD_HD int blocks() const { return lanes_ / layout_.spans(); }
 
-  QUANTD_HD void Get(int index, format::GgmlBlock& block) const {
-    const int spans = layout_.spans();
-    const int first = index * spans;
-    block.d = d_[first];
-    block.dmin = dmin_[first];
-    for (int span = 0; span < spans; ++span) {
-      block.scales[span] = static_cast<int>(s_[first + span]) + layout_.scale_zero;
-      block.scales[spans + span] = static_cast<int>(t_[first + span]);
-      for (int word = 0; word < layout_.span / 4; ++word) {
-        memcpy(&block.codes[span * layout_.span + 4 * word], &words_[word][first + span], 4);
-      }
+  // Puts a lane's numbers into a block, as one of its spans.
+  QUANTD_HD void Get(int lane, int span, format::GgmlBlock& block) const {
+    if (span == 0) {
+      block.d = d_[lane];
+      block.dmin = dmin_[lane];
     }
+    block.scales[span] = static_cast<int>(s_[lane]) + layout_.scale_zero;
+    block.scales[layout_.spans() + span] = static_cast<int>(t_[lane]);
+    QUANTD_SPAN
+    for (int word = 0; word < size() / 4; ++word)
+      memcpy(&block.codes[span * size() + 4 * word], &words_[word][lane], 4);
   }
 
  private:
@@ -80,6 +85,7 @@ class GgmlTile {
   using Weights = GgmlRule::Weights;
   using Fit = GgmlRule::Fit;
 
+  QUANTD_HD int size() const { return kSpan > 0 ? kSpan : layout_.span; }
   QUANTD_HD int least() const { return layout_.least_code() - layout_.zero; }
   QUANTD_HD int most() const { return layout_.top_code() - layout_.zero; }
 
@@ -88,12 +94,19 @@ class GgmlTile {
     return start_ + Min(lane, lanes_ - 1) * layout_.span;
   }
 
-  QUANTD_HD void Load() {
-    search_.size = layout_.span;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const float* values = problem_.values + StartOf(lane);
-      for (int i = 0; i < layout_.span; ++i) search_.values[i][lane] = values[i];
+  template <class Span>
+  QUANTD_HD void Read(const float* from, int lane, Span& to) const {
+    QUANTD_SPAN
+    for (int i = 0; i < size(); i += 4) {
+      const auto four = format::LoadAligned<format::Vector<float, 4>>(from + i);
+      for (int j = 0; j < 4; ++j) to[i + j][lane] = four.at[j];
     }
+  }
+
+  QUANTD_HD void Load() {
+    search_.length = layout_.span;
+    for (int lane = 0; lane < kLanes; ++lane)
+      Read(problem_.values + StartOf(lane), lane, search_.values);
     peaks_ = search_.Peaks();
     search_.offsets = {};
   }
@@ -104,18 +117,20 @@ class GgmlTile {
     Lanes lifts = {};
     if (kind == Weights::kBlended || kind == Weights::kImportance) {
       for (int lane = 0; lane < kLanes; ++lane) {
-        const float* importance = problem_.importance + StartOf(lane) % problem_.cols;
-        for (int i = 0; i < layout_.span; ++i) search_.weights[i][lane] = importance[i];
+        Read(problem_.importance + StartOf(lane) % problem_.cols, lane, search_.weights);
         if (kind == Weights::kBlended)
           lifts[lane] = problem_.variances[StartOf(lane) / problem_.stretch];
       }
     } else if (kind == Weights::kRaisedMagnitude) {
-      for (int i = 0; i < layout_.span; ++i) {
+      QUANTD_SPAN
+      for (int i = 0; i < size(); ++i) {
         for (int j = 0; j < kLanes; ++j) lifts[j] += search_.values[i][j] * search_.values[i][j];
       }
       for (float& lift : lifts) lift = sqrtf(lift / 32);
     }
-    for (int i = 0; i < layout_.span && kind != Weights::kImportance; ++i) {
+    if (kind == Weights::kImportance) return;
+    QUANTD_SPAN
+    for (int i = 0; i < size(); ++i) {
       const Lanes& x = search_.values[i];
       Lanes& w = search_.weights[i];
       if (kind == Weights::kBlended) {
@@ -131,13 +146,10 @@ class GgmlTile {
     switch (rule_.fit) {
       case Fit::kPeak:
       case Fit::kExtremes:
-        Divide();
+        if constexpr (kSpan == 0) Divide();
         break;
       case Fit::kExponent:
-        for (int j = 0; j < kLanes; ++j) {
-          search_.scales[j] =
-              format::HalfPower(static_cast<int>(Max(floorf(log2f(fabsf(peaks_[j]))) + 125, 0.0F)));
-        }
+        for (int j = 0; j < kLanes; ++j) search_.scales[j] = HalfPowerFor(fabsf(peaks_[j]));
         break;
       case Fit::kScale:
         search_.template FitScale<false>(least(), most(), rule_.trials);
@@ -172,7 +184,8 @@ class GgmlTile {
     const int top_code = layout_.top_code();
     const float lift = bytes ? 0x1.fffffep-2F : zero + 0.5F;
     const uint32_t sign = bytes ? format::kSignBit : 0;
-    for (int i = 0; i < layout_.span; ++i) {
+    QUANTD_SPAN
+    for (int i = 0; i < size(); ++i) {
       for (int j = 0; j < kLanes; ++j) {
         const float y = (search_.values[i][j] - lows[j]) * gains[j];
         const float raised = y + format::BitCast<float>(format::BitCast<uint32_t>(lift) |
@@ -188,7 +201,8 @@ class GgmlTile {
   // Leaves each lane's codes as they are stored, four to a word, and reports what cannot be stored.
   QUANTD_HD void Finish() {
     const int zero = layout_.zero;
-    for (int word = 0; word < layout_.span / 4; ++word) {
+    QUANTD_SPAN
+    for (int word = 0; word < size() / 4; ++word) {
       for (int j = 0; j < kLanes; ++j) {
         uint32_t four = 0;
         for (int i = 0; i < 4; ++i)
@@ -207,42 +221,71 @@ class GgmlTile {
     }
     if (unsound >= lanes_) return;
     problem_.fault->Report(format::Fault::Kind::kScaleOverflow,
-                           problem_.origin + start_ + unsound / layout_.spans() * layout_.values);
+                           problem_.origin + (StartOf(unsound) & -layout_.values));
   }
 
   // Sets `d_`, `dmin_`, `s_` and `t_` for the block that starts at this lane.
   QUANTD_HD void Nest(int first) {
     for (int side = 0; side < (layout_.has_offsets() ? 2 : 1); ++side) {
       SpanSearch<1> scales;
-      scales.size = layout_.spans();
-      for (int span = 0; span < scales.size; ++span) {
+      scales.length = layout_.spans();
+      for (int span = 0; span < scales.size(); ++span) {
         scales.values[span][0] = (side == 0 ? search_.scales : search_.offsets)[first + span];
         scales.weights[span][0] = 0;
       }
-      for (int i = 0; i < layout_.span; ++i) {
-        for (int span = 0; span < scales.size; ++span)
+      QUANTD_SPAN
+      for (int i = 0; i < size(); ++i) {
+        for (int span = 0; span < scales.size(); ++span)
           scales.weights[span][0] += search_.weights[i][first + span];
       }
       FitScales(scales, first);
-      for (int span = 0; span < scales.size; ++span) {
+      for (int span = 0; span < scales.size(); ++span) {
         (side == 0 ? d_ : dmin_)[first + span] = scales.scales[0];
         (side == 0 ? s_ : t_)[first + span] = scales.codes[span][0];
       }
     }
   }
 
-  QUANTD_HD void FitScales(SpanSearch<1>& scales, int first) {
+  // Even threads fit the block's scales, and odd ones its offsets.
+  template <class Neighbours>
+  QUANTD_HD void Nest(int /*first*/, const Neighbours& neighbours) {
+    const int mine = neighbours.mine();
+    float weight = 0;
+    QUANTD_SPAN
+    for (int i = 0; i < size(); ++i) weight += search_.weights[i][0];
+    SpanSearch<1, 256 / kSpan> scales;
+    QUANTD_SPAN
+    for (int span = 0; span < scales.size(); ++span) {
+      const float scale = neighbours(search_.scales[0], span);
+      const float offset = neighbours(search_.offsets[0], span);
+      scales.values[span][0] = layout_.has_offsets() && mine % 2 != 0 ? offset : scale;
+      scales.weights[span][0] = neighbours(weight, span);
+    }
+    FitScales(scales, 0);
+    QUANTD_SPAN
+    for (int span = 0; span < scales.size(); ++span) {
+      const float s = neighbours(scales.codes[span][0], 0);
+      const float t = neighbours(scales.codes[span][0], 1);
+      s_[0] = span == mine ? s : s_[0];
+      t_[0] = span == mine && layout_.has_offsets() ? t : t_[0];
+    }
+    d_[0] = neighbours(scales.scales[0], 0);
+    if (layout_.has_offsets()) dmin_[0] = neighbours(scales.scales[0], 1);
+  }
+
+  template <class Scales>
+  QUANTD_HD void FitScales(Scales& scales, int first) {
     const int least = -layout_.scale_zero;
     const int most = layout_.top_scale() + least;
     if (rule_.nest == GgmlRule::Nest::kUnsigned) return scales.FitUnsigned(most);
     if (rule_.nest == GgmlRule::Nest::kSigned)
-      return scales.FitScale<false>(least, most, kScaleTrials);
+      return scales.template FitScale<false>(least, most, ScaleTrials());
     float peak = scales.Peaks()[0];
     const auto reach = static_cast<float>(least < 0 ? least : most);
     float gain = 0;
     if (rule_.nest == GgmlRule::Nest::kGreatest) {
       peak = 0;
-      for (int i = 0; i < scales.size; ++i) peak = Max(scales.values[i][0], peak);
+      for (int i = 0; i < scales.size(); ++i) peak = Max(scales.values[i][0], peak);
       gain = peak > 0 ? reach / peak : 0;
       scales.scales[0] = peak / reach;
     } else if (layout_.levels == Levels::kIq4) {
@@ -254,18 +297,23 @@ class GgmlTile {
       gain = reach / peak;
       scales.scales[0] = 1 / gain;
     }
-    for (int i = 0; i < scales.size; ++i)
-      scales.codes[i][0] = GgmlCode(gain * scales.values[i][0], least, most);
+    for (int i = 0; i < scales.size(); ++i) {
+      const float x = scales.values[i][0];
+      scales.codes[i][0] = x == 0 ? 0 : GgmlCode(gain * x, least, most);
+    }
   }
 
   // Q3_K then has scales of all zero bits, and Q6_K codes too.
-  QUANTD_HD void ClearBlock(SpanSearch<1>& scales, int first) {
+  template <class Scales>
+  QUANTD_HD void ClearBlock(Scales& scales, int first) {
     const bool bytes = layout_.scales.bits == 8;
     scales.scales[0] = 0;
-    for (int span = 0; span < scales.size; ++span) {
+    QUANTD_SPAN
+    for (int span = 0; span < scales.size(); ++span) {
       scales.codes[span][0] = static_cast<float>(bytes ? 0 : -layout_.scale_zero);
-      for (int i = 0; i < layout_.span && bytes; ++i)
-        search_.codes[i][first + span] = static_cast<float>(least());
+      if (!bytes || first + span >= kLanes) continue;
+      QUANTD_SPAN
+      for (int i = 0; i < size(); ++i) search_.codes[i][first + span] = static_cast<float>(least());
     }
   }
 
@@ -296,7 +344,8 @@ class GgmlTile {
     const int highest = most();
     Lanes inverses;
     for (int j = 0; j < kLanes; ++j) inverses[j] = InverseOrZero(d_[j] * s_[j]);
-    for (int i = 0; i < layout_.span; ++i) {
+    QUANTD_SPAN
+    for (int i = 0; i < size(); ++i) {
       for (int j = 0; j < kLanes; ++j) {
         const float scale = d_[j] * s_[j];
         const float x = search_.values[i][j] + dmin_[j] * t_[j];
@@ -338,7 +387,8 @@ class GgmlTile {
         }
         inverses[j] = InverseOrZero(d[j] * s[j]);
       }
-      for (int i = 0; i < layout_.span; ++i) {
+      QUANTD_SPAN
+      for (int i = 0; i < size(); ++i) {
         for (int j = 0; j < kLanes; ++j) {
           const float scale = d[j] * s[j];
           const float x = search_.values[i][j] + dmin_[j] * t[j];
@@ -369,7 +419,7 @@ class GgmlTile {
   Lanes s_;
   Lanes t_;
   std::array<std::array<uint32_t, kLanes>, 8> words_;
-  SpanSearch<kLanes> search_;
+  SpanSearch<kLanes, kSpan> search_;
 };
 
 }  // namespace quantd::method

@@ -7,13 +7,14 @@
 namespace quantd::method {
 
 GptqProblem::GptqProblem(const GptqMethod& method, const QuantizedInfo& info)
-    : rows(Rows(info.tensor.shape)),
+    : scheme(info.scheme),
+      rows(Rows(info.tensor.shape)),
       cols(Cols(info.tensor.shape)),
       group(GroupOf(info.scheme, cols)),
       accumulates(method.activations.has_value()),
       data_dtype(InputOf(method).value_or(Part()).tensor.dtype),
       tokens(method.activations ? Rows(method.activations->shape) : method.tokens.value_or(-1)),
-      signed_scales(method.signed_scales.value_or(false)) {
+      signed_scales(method.signed_scales.value_or(true)) {
   if (!HasShortBlocks(info.scheme)) return;
   std::ranges::transform(format::Describe(info).parts, draft_bytes.begin(), &Part::bytes);
 }

@@ -18,11 +18,12 @@ namespace quantd::method {
 // Activations are summed in batches of this many, so no result depends on how they arrived.
 inline constexpr int64_t kBatchTokens = 2048;
 // The first feeds errors forward, and the others polish.
-inline constexpr int64_t kGptqSweeps = 4;
+inline constexpr int64_t kGptqSweeps = 3;
 
 struct GptqProblem {
   GptqProblem(const GptqMethod& method, const QuantizedInfo& info);
 
+  Scheme scheme;
   int64_t rows;
   int64_t cols;
   // Columns that share a scale.

@@ -3,7 +3,7 @@
 // A grid has:
 //
 //   rounds(), Try(round, lane, range)   the trials, in a Frame's units
-//   Snap(t, lowest)                     the nearest step of a trial
+//   Step(y, trial)                      the nearest step of a trial
 //   Plain(range), Fit(line, frame)      the storable Level by the extremes, and nearest to a line
 //   Holds(level)                        whether all its values are finite in the tensor's type
 //   Code(x, level, inverse), Value(code, level), Stored(code), Restored(stored)
@@ -49,7 +49,8 @@ struct Frame {
   float unit = 1;
 };
 
-// A value y goes to the step nearest to y * inverse + offset. The steps start at `lowest`.
+// A value y goes to the step nearest to y * inverse + offset. The steps start at `lowest`. In an
+// EvenGrid, that sum counts from the first step, and is 1 at the last.
 struct Trial {
   float inverse = 0;
   float offset = 0;
@@ -96,6 +97,14 @@ QUANTD_HD float NearestStep(float t) {
   return (t + format::kIntegerShifter) - format::kIntegerShifter;
 }
 
+QUANTD_HD float Saturate(float x) {
+#ifdef __CUDA_ARCH__
+  return __saturatef(x);
+#else
+  return Clamp(x, 0, 1);
+#endif
+}
+
 // From -0.1 to 0.9, and densest at the start: by how much a trial lets the values outgrow the grid.
 QUANTD_HD float Overreach(int index, int count) {
   const float t = static_cast<float>(index) / static_cast<float>(count - 1);
@@ -128,18 +137,14 @@ class EvenGrid {
   }
 
   QUANTD_HD Trial Try(int round, int lane, Range range) const {
-    const float half = (top_ + 1) / 2;
-    const float steps = top_ + Clamp(top_, 5, 15) * Overreach(2 * lane + (round & 1), 2 * kLanes);
-    const auto turn = static_cast<float>(round >> 1);
-    if (kind_ == Kind::kBias) return {steps / 2, (turn - 1) * (steps - top_ + 2) / 6 - 0.5F, -half};
-    if (kind_ != Kind::kZeroPoint) return {steps / 2 * (1 - 2 * turn), 0, -half};
-    const float lo = Min(range.lo, 0.0F);
-    const float hi = Max(range.hi, 0.0F);
-    const float inverse = steps / Max(hi - lo, 1.0F);
-    return {inverse, 0, -Clamp(NearestStep((top_ - (hi + lo) * inverse) / 2) + turn - 1, 0, top_)};
+    const Trial trial = TryInSteps(round, lane, range);
+    const float share = 1 / top_;
+    return {trial.inverse * share, (trial.offset - trial.lowest) * share, trial.lowest};
   }
-  QUANTD_HD float Snap(float t, float lowest) const {
-    return NearestStep(Clamp(t, lowest, lowest + top_));
+  // Three instructions on a GPU.
+  QUANTD_HD float Step(float y, Trial trial) const {
+    const float along = Saturate(fmaf(y, trial.inverse, trial.offset));
+    return fmaf(along, top_, format::kIntegerShifter + trial.lowest) - format::kIntegerShifter;
   }
 
   QUANTD_HD Level Plain(Range range) const {
@@ -149,7 +154,7 @@ class EvenGrid {
     if (kind_ != Kind::kZeroPoint) return {precision_.Nonzero(range.amax() / 7.5F), 8};
     const float lo = Min(range.lo, 0.0F);
     const float scale = precision_.Nonzero((Max(range.hi, 0.0F) - lo) / top_);
-    return {scale, Snap(-lo / scale, 0)};
+    return {scale, Snap(-lo / scale)};
   }
   QUANTD_HD Level Fit(Line line, Frame frame) const {
     const float slope = line.slope * frame.unit;
@@ -164,15 +169,31 @@ class EvenGrid {
   }
 
   QUANTD_HD float Code(float x, Level level, float inverse) const {
-    return Snap((x - level.bias) * inverse + level.zero, 0);
+    return Snap((x - level.bias) * inverse + level.zero);
   }
+  // Without kBiased, the level's bias must be 0.
+  template <bool kBiased = true>
   QUANTD_HD float Value(float code, Level level) const {
-    return precision_.Round(precision_.Round((code - level.zero) * level.scale) + level.bias);
+    const float scaled = precision_.Round((code - level.zero) * level.scale);
+    return kBiased ? precision_.Round(scaled + level.bias) : scaled;
   }
   QUANTD_HD static uint32_t Stored(float code) { return format::NearestInt(code); }
   QUANTD_HD static float Restored(uint32_t stored) { return format::CodeValue(stored); }
 
  private:
+  QUANTD_HD Trial TryInSteps(int round, int lane, Range range) const {
+    const float half = (top_ + 1) / 2;
+    const float steps = top_ + Clamp(top_, 5, 15) * Overreach(2 * lane + (round & 1), 2 * kLanes);
+    const auto turn = static_cast<float>(round >> 1);
+    if (kind_ == Kind::kBias) return {steps / 2, (turn - 1) * (steps - top_ + 2) / 6 - 0.5F, -half};
+    if (kind_ != Kind::kZeroPoint) return {steps / 2 * (1 - 2 * turn), 0, -half};
+    const float lo = Min(range.lo, 0.0F);
+    const float hi = Max(range.hi, 0.0F);
+    const float inverse = steps / Max(hi - lo, 1.0F);
+    return {inverse, 0, -Clamp(NearestStep((top_ - (hi + lo) * inverse) / 2) + turn - 1, 0, top_)};
+  }
+  QUANTD_HD float Snap(float t) const { return NearestStep(Clamp(t, 0, top_)); }
+
   Precision precision_;
   Kind kind_ = Kind::kBias;
   int bits_ = 4;
@@ -197,7 +218,7 @@ class TableGrid {
   QUANTD_HD static Trial Try(int round, int lane, Range /*range*/) {
     return {0.9F + Overreach(2 * lane + round, 2 * kLanes)};
   }
-  QUANTD_HD float Snap(float t, float /*lowest*/) const { return Climb<15>(t); }
+  QUANTD_HD float Step(float y, Trial trial) const { return Climb<15>(y * trial.inverse); }
 
   QUANTD_HD static Level Plain(Range range) { return {range.amax()}; }
   QUANTD_HD static Level Fit(Line line, Frame frame) {
@@ -209,8 +230,9 @@ class TableGrid {
   }
 
   QUANTD_HD float Code(float x, Level /*level*/, float inverse) const {
-    return Snap(x * inverse, 0);
+    return Climb<15>(x * inverse);
   }
+  template <bool kBiased = false>
   QUANTD_HD float Value(float code, Level level) const {
     return precision_.Round(code * level.scale);
   }

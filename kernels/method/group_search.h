@@ -7,6 +7,13 @@
 #include "kernels/method/grids.h"
 #include "kernels/method/groups.h"
 
+// Before a loop over a group. A GPU then waits for memory a quarter as often.
+#ifdef __CUDA_ARCH__
+#define QUANTD_READ_AHEAD _Pragma("unroll 4")
+#else
+#define QUANTD_READ_AHEAD
+#endif
+
 namespace quantd::method {
 
 using Lanes = std::array<float, kLanes>;
@@ -22,10 +29,20 @@ struct Group {
   QUANTD_HD float operator[](int64_t i) const { return values[i * stride]; }
 };
 
+// These two index only by constants, so that a GPU keeps the lanes in registers.
 QUANTD_HD int LeastLane(const Lanes& errors) {
   int least = 0;
-  for (int lane = 1; lane < kLanes; ++lane) least = errors[lane] < errors[least] ? lane : least;
+  float error = errors[0];
+  for (int lane = 1; lane < kLanes; ++lane) {
+    least = errors[lane] < error ? lane : least;
+    error = errors[lane] < error ? errors[lane] : error;
+  }
   return least;
+}
+QUANTD_HD float Pick(const Lanes& lanes, int chosen) {
+  float picked = lanes[0];
+  for (int lane = 1; lane < kLanes; ++lane) picked = lane == chosen ? lanes[lane] : picked;
+  return picked;
 }
 
 template <class Grid>
@@ -47,8 +64,12 @@ class GroupSearch {
   }
 
   // If the grid does not hold the result, it holds none that was tried.
+  QUANTD_HD Level Run() { return grid_.has_bias() ? Run<true>() : Run<false>(); }
+
+ private:
+  template <bool kBiased>
   QUANTD_HD Level Run() {
-    for (int round = 0; round < grid_.rounds(); ++round) RunRound(round);
+    for (int round = 0; round < grid_.rounds(); ++round) RunRound<kBiased>(round);
     // The format's own choice takes the worst lane's place.
     const int worst = LeastLane(gains_);
     Lanes scales;
@@ -69,14 +90,17 @@ class GroupSearch {
       inverses[lane] = Level{scales[lane]}.inverse();
       errors[lane] = 0;
     }
+    QUANTD_READ_AHEAD
     for (int64_t i = 0; i < group_.count; ++i) {
       const float x = group_[i];
       const float weight = group_.weights[i];
       QUANTD_LANES
       for (int lane = 0; lane < kLanes; ++lane) {
-        const Level level{scales[lane], zeros[lane], biases[lane]};
-        const float miss = (x - grid_.Value(grid_.Code(x, level, inverses[lane]), level)) * norm_;
-        errors[lane] += weight * miss * miss;
+        const Level level{scales[lane], zeros[lane], kBiased ? biases[lane] : 0};
+        const float value =
+            grid_.template Value<kBiased>(grid_.Code(x, level, inverses[lane]), level);
+        const float miss = (x - value) * norm_;
+        errors[lane] = fmaf(weight * miss, miss, errors[lane]);
       }
     }
     for (int lane = 0; lane < kLanes; ++lane) {
@@ -84,12 +108,12 @@ class GroupSearch {
       errors[lane] = usable ? Min(errors[lane], 0x1p127F) : INFINITY;
     }
     const int best = LeastLane(errors);
-    return {scales[best], zeros[best], biases[best]};
+    return {Pick(scales, best), Pick(zeros, best), Pick(biases, best)};
   }
 
- private:
   QUANTD_HD float Framed(float x) const { return (x - frame_.centre) * norm_; }
 
+  template <bool kBiased>
   QUANTD_HD void RunRound(int round) {
     const Range range{Framed(range_.lo), Framed(range_.hi)};
     Lanes inverses;
@@ -106,16 +130,17 @@ class GroupSearch {
     Lanes sums = {};
     Lanes squares = {};
     Lanes products = {};
+    QUANTD_READ_AHEAD
     for (int64_t i = 0; i < group_.count; ++i) {
       const float y = Framed(group_[i]);
       const float weight = group_.weights[i];
       QUANTD_LANES
       for (int lane = 0; lane < kLanes; ++lane) {
-        const float step = grid_.Snap(y * inverses[lane] + offsets[lane], lowests[lane]);
+        const float step = grid_.Step(y, {inverses[lane], offsets[lane], lowests[lane]});
         const float weighted = weight * step;
-        sums[lane] += weighted;
-        squares[lane] += weighted * step;
-        products[lane] += weighted * (y - mean_);
+        if constexpr (kBiased) sums[lane] += weighted;
+        squares[lane] = fmaf(weighted, step, squares[lane]);
+        products[lane] = fmaf(weighted, y - mean_, products[lane]);
       }
     }
     const float share = grid_.has_bias() ? 1 / weight_ : 0;

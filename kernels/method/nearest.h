@@ -7,12 +7,11 @@ namespace quantd::method {
 
 template <class Passes>
 void Nearest(const void* values, const format::Matrix& out, Passes& passes) {
-  format::VisitMatrix<format::OnCpu<Passes>>(
-      out, [&]<class F, class T>(const F& format, T /*tag*/) {
-        if constexpr (format::Writable<F>) {
-          format.Quantize(static_cast<const T*>(values), out.storage, passes);
-        }
-      });
+  format::VisitMatrix(out, [&]<class F, class T>(const F& format, T /*tag*/) {
+    if constexpr (format::Writable<F>) {
+      format.Quantize(static_cast<const T*>(values), out.storage, passes);
+    }
+  });
 }
 
 }  // namespace quantd::method

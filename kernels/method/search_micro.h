@@ -67,7 +67,7 @@ struct SearchMicroGroups {
     }
     const int best = LeastLane(errors);
     scales.bytes[group] = byte_of(best);
-    const float scale = trials[best] == 0 ? INFINITY : trials[best];
+    const float scale = Pick(trials, best) == 0 ? INFINITY : Pick(trials, best);
     uint8_t* out = codes + group * size * kBits / 8;
     std::array<uint32_t, 32> chosen;
     for (int i = 0; i < size; ++i) chosen[i] = Encode<kBits>(x[i] / scale);

@@ -11,6 +11,12 @@
 #include "kernels/format/schemes/microscaled.h"
 #include "kernels/method/grids.h"
 
+#ifdef __CUDA_ARCH__
+#define QUANTD_SPAN _Pragma("unroll")
+#else
+#define QUANTD_SPAN
+#endif
+
 namespace quantd::method {
 
 using Levels = format::GgmlLayout::Levels;
@@ -22,8 +28,21 @@ inline constexpr float kNegligible = 1e-15F;
 QUANTD_HD int32_t GgmlRound(float x) {
   return (format::BitCast<int32_t>(x + format::kIntegerShifter) & 0x7fffff) - 0x400000;
 }
+// The host's NaN gives 0, and the device's does not. So none is passed where the code is kept.
 QUANTD_HD float GgmlCode(float x, int32_t least, int32_t most) {
+#ifdef __CUDA_ARCH__
+  constexpr float kShifter = format::kIntegerShifter;
+  const auto shifted =
+      format::BitCast<float>((format::BitCast<uint32_t>(x + kShifter) & 0x7fffff) | 0x4b000000);
+  return Clamp(shifted, kShifter + static_cast<float>(least), kShifter + static_cast<float>(most)) -
+         kShifter;
+#else
   return static_cast<float>(Min(Max(GgmlRound(x), least), most));
+#endif
+}
+// The scale that ggml gives a block of MXFP4.
+QUANTD_HD float HalfPowerFor(float amax) {
+  return format::HalfPower(static_cast<int>(Max(floorf(format::Log2(amax)) + 125, 0.0F)));
 }
 QUANTD_HD float InverseOrZero(float x) { return x != 0 ? 1 / x : 0; }
 
@@ -58,24 +77,30 @@ struct Trials {
   bool mirrored = false;
 };
 
-template <int kLanes>
+// With a kSize, loops over a span are unrolled, so that a GPU keeps it in registers.
+template <int kLanes, int kSize = 0>
 struct SpanSearch {
+  static constexpr int kRoom = kSize > 0 ? kSize : 32;
+
   using Lanes = std::array<float, kLanes>;
 
   // By [place in the span][lane].
-  std::array<Lanes, 32> values;
-  std::array<Lanes, 32> weights;
+  std::array<Lanes, kRoom> values;
+  std::array<Lanes, kRoom> weights;
   // The results. A value is about scale * code - offset.
-  std::array<Lanes, 32> codes;
+  std::array<Lanes, kRoom> codes;
   Lanes scales;
   Lanes offsets;
   // Values in a span.
-  int size = 0;
+  int length = kSize;
+
+  QUANTD_HD int size() const { return kSize > 0 ? kSize : length; }
 
   // The first value of greatest magnitude.
   QUANTD_HD Lanes Peaks() const {
     Lanes peaks = {};
-    for (int i = 0; i < size; ++i) {
+    QUANTD_SPAN
+    for (int i = 0; i < size(); ++i) {
       for (int j = 0; j < kLanes; ++j)
         peaks[j] = fabsf(values[i][j]) > fabsf(peaks[j]) ? values[i][j] : peaks[j];
     }
@@ -84,7 +109,8 @@ struct SpanSearch {
 
   QUANTD_HD void Extremes(Lanes& least, Lanes& most) const {
     least = most = values[0];
-    for (int i = 1; i < size; ++i) {
+    QUANTD_SPAN
+    for (int i = 1; i < size(); ++i) {
       for (int j = 0; j < kLanes; ++j) {
         least[j] = Min(values[i][j], least[j]);
         most[j] = Max(values[i][j], most[j]);
@@ -139,7 +165,8 @@ struct SpanSearch {
         const float gain = (0.1F * static_cast<float>(k) + static_cast<float>(most)) / peaks[j];
         const float scale = 1 / gain;
         float error = 0;
-        for (int i = 0; i < size; ++i) {
+        QUANTD_SPAN
+        for (int i = 0; i < size(); ++i) {
           const float miss = values[i][j] - scale * GgmlCode(gain * values[i][j], 0, most);
           error += weights[i][j] * miss * miss;
         }
@@ -168,7 +195,8 @@ struct SpanSearch {
       weight[j] = moment[j] = -0.0F;
     }
     const Lanes lowest = best.low;
-    for (int i = 0; i < size; ++i) {
+    QUANTD_SPAN
+    for (int i = 0; i < size(); ++i) {
       for (int j = 0; j < kLanes; ++j) {
         weight[j] += weights[i][j];
         moment[j] += weights[i][j] * values[i][j];
@@ -218,21 +246,26 @@ struct SpanSearch {
   };
 
   QUANTD_HD void SetCodes(const Lanes& gains, int least, int most) {
-    for (int i = 0; i < size; ++i) {
+    QUANTD_SPAN
+    for (int i = 0; i < size(); ++i) {
       for (int j = 0; j < kLanes; ++j) codes[i][j] = GgmlCode(gains[j] * values[i][j], least, most);
     }
   }
 
   QUANTD_HD void SetCodes(const Line& line, int most) {
-    for (int i = 0; i < size; ++i) {
+    Lanes gains;
+    for (int j = 0; j < kLanes; ++j) gains[j] = format::IsFinite(line.gain[j]) ? line.gain[j] : 0;
+    QUANTD_SPAN
+    for (int i = 0; i < size(); ++i) {
       for (int j = 0; j < kLanes; ++j)
-        codes[i][j] = GgmlCode(line.gain[j] * (values[i][j] - line.from[j]), 0, most);
+        codes[i][j] = GgmlCode(gains[j] * (values[i][j] - line.from[j]), 0, most);
     }
   }
 
   QUANTD_HD void ClearNegligible(const Lanes& peaks, float code) {
     for (int j = 0; j < kLanes; ++j) scales[j] = fabsf(peaks[j]) < kNegligible ? 0 : scales[j];
-    for (int i = 0; i < size; ++i) {
+    QUANTD_SPAN
+    for (int i = 0; i < size(); ++i) {
       for (int j = 0; j < kLanes; ++j)
         codes[i][j] = fabsf(peaks[j]) < kNegligible ? code : codes[i][j];
     }
@@ -248,7 +281,8 @@ struct SpanSearch {
                           Lanes& chosen) {
     Lanes products = {};
     Lanes squares = {};
-    for (int i = 0; i < size; ++i) {
+    QUANTD_SPAN
+    for (int i = 0; i < size(); ++i) {
       for (int j = 0; j < kLanes; ++j) {
         const float x = values[i][j];
         const float w = weights[i][j];
@@ -278,7 +312,8 @@ struct SpanSearch {
   QUANTD_HD void Polish(int least, int most, float floor) {
     Lanes products = {};
     Lanes squares = {};
-    for (int i = 0; i < size; ++i) {
+    QUANTD_SPAN
+    for (int i = 0; i < size(); ++i) {
       for (int j = 0; j < kLanes; ++j) {
         products[j] += weights[i][j] * values[i][j] * codes[i][j];
         squares[j] += weights[i][j] * codes[i][j] * codes[i][j];
@@ -286,7 +321,8 @@ struct SpanSearch {
     }
     for (int turn = 0, moved = 1; turn < 5 && moved != 0; ++turn) {
       moved = 0;
-      for (int i = 0; i < size; ++i) {
+      QUANTD_SPAN
+      for (int i = 0; i < size(); ++i) {
         for (int j = 0; j < kLanes; ++j) {
           const float x = values[i][j];
           const float w = weights[i][j];
@@ -314,7 +350,8 @@ struct SpanSearch {
     Lanes sums = {};
     Lanes squares = {};
     Lanes products = {};
-    for (int i = 0; i < size; ++i) {
+    QUANTD_SPAN
+    for (int i = 0; i < size(); ++i) {
       for (int j = 0; j < kLanes; ++j) {
         const float weighted = weights[i][j] * codes[i][j];
         sums[j] += weighted;
@@ -333,11 +370,17 @@ struct SpanSearch {
   }
 
   QUANTD_HD void Judge(Line& line, bool squared) const {
+    squared ? Judge<true>(line) : Judge<false>(line);
+  }
+
+  template <bool kSquared>
+  QUANTD_HD void Judge(Line& line) const {
     line.error = {};
-    for (int i = 0; i < size; ++i) {
+    QUANTD_SPAN
+    for (int i = 0; i < size(); ++i) {
       for (int j = 0; j < kLanes; ++j) {
         const float miss = line.scale[j] * codes[i][j] + line.low[j] - values[i][j];
-        line.error[j] += weights[i][j] * (squared ? miss * miss : fabsf(miss));
+        line.error[j] += weights[i][j] * (kSquared ? miss * miss : fabsf(miss));
       }
     }
   }

@@ -15,8 +15,7 @@ void RunQuantize(const QuantizeTask& task, Passes& passes) {
 template <class Passes>
 void RunDequantize(const DequantizeTask& task, Passes& passes) {
   const format::Storage& in = task.in.storage;
-  format::VisitMatrix<format::OnCpu<Passes>>(task.in, [&]<class F, class T>(const F& format,
-                                                                            T /*tag*/) {
+  format::VisitMatrix(task.in, [&]<class F, class T>(const F& format, T /*tag*/) {
     if constexpr (format::Decodable<F>) {
       passes.Decode(format.template Decoder<T>(in), in.rows, in.cols, static_cast<T*>(task.values));
     } else {

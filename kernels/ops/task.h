@@ -65,12 +65,15 @@ struct Dense {
   DType x_dtype = DType::kF32;
   DType bias_dtype = DType::kF32;
   DType y_dtype = DType::kF32;
+  // If set, the sums are first multiplied by this.
+  const float* gain = nullptr;
 
+  QUANTD_HD float Gain() const { return gain == nullptr ? 1 : *gain; }
   QUANTD_HD float Biased(int64_t col, float sum) const {
     return bias == nullptr ? sum : sum + format::LoadAs(bias_dtype, bias, col);
   }
   QUANTD_HD void operator()(int64_t row, int64_t col, float sum) const {
-    format::StoreAs(y_dtype, y, row * n + col, Biased(col, sum));
+    format::StoreAs(y_dtype, y, row * n + col, Biased(col, sum * Gain()));
   }
 };
 
@@ -168,7 +171,6 @@ class Sizer {
   virtual std::string Lacks(const Method& /*method*/) const { return {}; }
   // Whether there are kernels for ActivateTask and ExpertsTask.
   virtual bool HasBlocks() const { return false; }
-  virtual bool Has(const Scheme& scheme) const { return !format::TraitsOf(scheme).cpu_only; }
   virtual int64_t ScratchBytes(const Task& task) const = 0;
   // What a PrepackTask writes, for matmuls of these weights with an `x` of that type. 0 if they
   // read the weights as they are stored.

@@ -28,7 +28,8 @@ Watched Turns::WatchedBy(int64_t turn) const {
     return {"activations", *batch * BatchUnits() * method::kBatchTokens * solve().problem.cols,
             "is NaN, infinite or beyond 2^40"};
   }
-  return {solve().plan.At(turn).phase == Phase::kCheckHessian ? "hessian" : "values"};
+  const Phase phase = solve().plan.At(turn).phase;
+  return {phase == Phase::kCheckHessian || phase == Phase::kFactor ? "hessian" : "values"};
 }
 
 Task Turns::TaskOf(int64_t turn, const Bindings& at, void* note) const {

@@ -9,26 +9,18 @@
 namespace quantd::server {
 namespace {
 
-absl::Status NoKernels(const std::string& what, const Device& device) {
-  return absl::UnimplementedError(absl::StrCat(what, " has no kernels for ", device.properties().id,
-                                               "; use a server that runs with --backend=cpu"));
-}
-
-absl::Status CheckRuns(const Scheme& scheme, const Method& method, const Device& device) {
-  const ops::Sizer& kernels = device.driver().sizer();
-  if (!kernels.Has(scheme)) return NoKernels("the scheme " + std::string(Name(scheme)), device);
-  const std::string lack = kernels.Lacks(method);
+absl::Status CheckRuns(const Method& method, const Device& device) {
+  const std::string lack = device.driver().sizer().Lacks(method);
   if (lack.empty()) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat("on ", device.properties().id, ", the method ",
                                                     std::string(Name(method)), " needs ", lack));
 }
 
 absl::Status CheckHolds(const ResidentInfo& info, const Method& method, const Device& device) {
-  if (info.recipe && !device.driver().sizer().HasBlocks()) return NoKernels("a block", device);
-  for (const WeightsInfo& layer : info.layers) {
-    QUANTD_RETURN_IF_ERROR(CheckRuns(layer.quantized.scheme, method, device));
-  }
-  return absl::OkStatus();
+  if (!info.recipe || device.driver().sizer().HasBlocks()) return CheckRuns(method, device);
+  return absl::UnimplementedError(absl::StrCat("a block has no kernels for ",
+                                               device.properties().id,
+                                               "; use a server that runs with --backend=cpu"));
 }
 
 }  // namespace
@@ -188,7 +180,7 @@ Engine::Started Engine::StartPipeline(size_t number, const Program& program,
                                       const Signature& signature, Caller& caller,
                                       const std::shared_ptr<const Weights>& weights) {
   Device& device = *devices_[number];
-  QUANTD_RETURN_IF_ERROR(CheckRuns(program.subject().scheme, program.method(), device));
+  QUANTD_RETURN_IF_ERROR(CheckRuns(program.method(), device));
   QUANTD_ASSIGN_OR_RETURN(auto lease, pool_->Join(caller.waker));
   Plan plan(program, pool_->slot_bytes(), device.driver().sizer(), caller.shared);
   Room room(TermsFor(number), plan.held_bytes());

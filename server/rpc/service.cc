@@ -61,7 +61,7 @@ void Service::Fill(v1::GetInfoResponse& info) const {
   }
   const ops::Sizer& kernels = engine_.devices().front()->driver().sizer();
   for (const Scheme& scheme : format::AllSchemes()) {
-    if (kernels.Has(scheme)) info.add_schemes(std::string(Name(scheme)));
+    info.add_schemes(std::string(Name(scheme)));
   }
   for (const Method& method : method::AllMethods()) {
     if (kernels.Lacks(method).empty()) info.add_methods(std::string(Name(method)));

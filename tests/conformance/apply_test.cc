@@ -15,9 +15,9 @@ QUANTD_ON_BACKENDS(RunBlockTest, "cpu");
 
 constexpr std::array kReadOnlySpecs = {"gptq:group=32,g_idx=true", "awq:group=64"};
 
-std::vector<QuantizedTensor> InEveryFormat(const Shape& shape, bool with_cpu_only, Random& random) {
+std::vector<QuantizedTensor> InEveryFormat(const Shape& shape, Random& random) {
   std::vector<std::string> specs = FloatSpecs();
-  if (with_cpu_only) specs.insert(specs.end(), BlockSpecs().begin(), BlockSpecs().end());
+  specs.insert(specs.end(), BlockSpecs().begin(), BlockSpecs().end());
   std::vector<QuantizedTensor> tensors;
   tensors.reserve(specs.size() + kReadOnlySpecs.size());
   for (const std::string& spec : specs)
@@ -37,7 +37,7 @@ TEST_P(LayerTest, EveryFormatIsDequantizedAndMultipliedBackFromItsHandle) {
   const Tensor bias = Gaussian(DType::kF16, {584}, random_);
   const Tensor x = Gaussian(DType::kF16, {3, 256}, random_);
   const Tensor gradient = Gaussian(DType::kF16, {5, 584}, random_);
-  for (const QuantizedTensor& tensor : InEveryFormat({584, 256}, GetParam() == "cpu", random_)) {
+  for (const QuantizedTensor& tensor : InEveryFormat({584, 256}, random_)) {
     const std::string spec = ToString(tensor.info.scheme);
     SCOPED_TRACE(spec);
     const Weights weights = Must(client().PutWeights(tensor, {.bias = bias}));
@@ -68,7 +68,7 @@ TEST_P(LayerTest, WeightsStoredTheOtherWayDoNotMultiplyBack) {
 }
 
 TEST_P(RunBlockTest, ProjectionsOfMixedFormatsGiveEachOnesProduct) {
-  std::vector<QuantizedTensor> all = InEveryFormat({136, 256}, true, random_);
+  std::vector<QuantizedTensor> all = InEveryFormat({136, 256}, random_);
   std::erase_if(all, [](const auto& one) { return std::holds_alternative<Int8>(one.info.scheme); });
   const Tensor bias = Gaussian(DType::kF32, {136}, random_);
   for (auto first = all.begin(); first < all.end();
@@ -101,8 +101,8 @@ TEST_P(RunBlockTest, TablesMayOutgrowASlot) {
 
 TEST_P(RunBlockTest, AnExpertOfAnyFormatIsItsOwnNetwork) {
   const Tensor x = Gaussian(DType::kF32, {1, 256}, random_, 0.1F);
-  const std::vector<QuantizedTensor> first = InEveryFormat({256, 256}, true, random_);
-  const std::vector<QuantizedTensor> second = InEveryFormat({256, 256}, true, random_);
+  const std::vector<QuantizedTensor> first = InEveryFormat({256, 256}, random_);
+  const std::vector<QuantizedTensor> second = InEveryFormat({256, 256}, random_);
   for (size_t i = 0; i < first.size(); ++i) {
     SCOPED_TRACE(ToString(first[i].info.scheme));
     const std::vector layers = {first[i], first[i], second[i], first[i]};

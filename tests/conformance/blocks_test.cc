@@ -41,7 +41,7 @@ class BlocksTest : public Conformance {
     return loss;
   }
 };
-QUANTD_ON_BACKENDS(BlocksTest, "cpu");
+QUANTD_ON_BACKENDS(BlocksTest, "cpu", "cuda", "cuda_portable");
 
 TEST_P(BlocksTest, BytesAreTheSameHoweverTheTensorIsCut) {
   ForEach([&](const Scheme& scheme, DType dtype) {
@@ -56,16 +56,72 @@ TEST_P(BlocksTest, BytesAreTheSameHoweverTheTensorIsCut) {
   });
 }
 
+TEST_P(BlocksTest, HardValuesGiveTheReferencesBytes) {
+  // Rows of every size that a scale can hold, with ties, zeros of both signs, and lone values.
+  std::vector<float> values = ValuesOf(Gaussian(DType::kF32, {640, 512}, random_));
+  for (size_t i = 0; i < values.size(); ++i) {
+    const auto row = static_cast<int>(i / 512);
+    float& x = values[i];
+    const std::array kinds = {x, std::round(x * 4) / 4, std::round(x) * 0.75F,
+                              std::abs(std::round(x)), x > 2 ? x : x * 0};
+    const int exponent = row < 320 ? row / 5 - 56 : row / 5 * 2 - 276;
+    x = std::ldexp(kinds.at(row % 5), exponent);
+  }
+  const Tensor importance = MakeTensor(DType::kF32, {512}, [&] {
+    std::vector<float> weights(512);
+    for (float& weight : weights) weight = std::lognormal_distribution<float>()(random_);
+    return weights;
+  }());
+  const Client& other = GetParam() == "cpu" ? small_server().client() : client();
+  ForEach([&](const Scheme& scheme, DType dtype) {
+    const Tensor tensor = MakeTensor(dtype, {640, 512}, values);
+    std::vector<MethodView> methods = {{}, {SearchMethod{importance.info}, importance.data}};
+    if (GgmlTypeOf(scheme)) methods.push_back({NearestMethod{importance.info}, importance.data});
+    for (const MethodView& method : methods) {
+      const QuantizedTensor expected = Must(Reference().QuantizeWith(tensor, scheme, method));
+      EXPECT_TRUE(SameParts(Must(other.QuantizeWith(tensor, scheme, method)), expected))
+          << Name(method.method) << " " << method.data.size();
+      EXPECT_TRUE(SameBytes(Must(other.Dequantize(expected)).data,
+                            Must(Reference().Dequantize(expected)).data));
+    }
+  });
+}
+
+TEST_P(BlocksTest, EveryScaleOfFourBitFloatsIsMultipliedExactly) {
+  // Each group has every code. A row has one scale, and x picks one column.
+  std::vector<float> identity(size_t{16} * 32);
+  for (size_t i = 0; i < 16; ++i) identity[i * 33 + i % 2 * 16] = 1;
+  for (const char* spec : {"mxfp4", "mxfp4:recipe=mlx", "nvfp4:recipe=mlx"}) {
+    for (const DType dtype : {DType::kF16, DType::kBF16}) {
+      QuantizedTensor weights = Must(client().Quantize(Filled(dtype, {256, 32}, 1), Spec(spec)));
+      std::vector<uint8_t>& codes = weights.parts.at("codes");
+      std::vector<uint8_t>& scales = weights.parts.at("scales");
+      for (size_t i = 0; i < codes.size(); ++i) codes[i] = 0x10 + i % 8 * 0x22;
+      for (size_t i = 0; i < scales.size(); ++i) scales[i] = i * 256 / scales.size();
+      const std::vector<float> dense = ValuesOf(Must(client().Dequantize(weights)));
+      const std::vector<float> y =
+          ValuesOf(Must(client().Matmul(weights, MakeTensor(dtype, {16, 32}, identity))));
+      for (size_t row = 0; row < 256; ++row) {
+        if (!std::isfinite(dense[row * 32 + 7])) continue;
+        for (size_t i = 0; i < 16; ++i)
+          ASSERT_EQ(y[i * 256 + row], dense[row * 32 + i])
+              << spec << " " << Name(dtype) << " " << row << " " << i;
+      }
+    }
+  }
+}
+
 TEST_P(BlocksTest, ProductsAreThoseOfTheDecodedWeights) {
   ForEach([&](const Scheme& scheme, DType dtype) {
     const QuantizedTensor weights =
         Must(client().Quantize(Gaussian(dtype, {45, 768}, random_, 0.1F), scheme));
     const Tensor dense = Must(client().Dequantize(weights));
+    const Tensor used = GetParam() == "cpu" ? dense : PackedWeights(weights);
     const Weights resident = Must(client().PutWeights(weights));
     for (const int64_t rows : {1, 3, 19}) {
       const Tensor x = Gaussian(dtype, {rows, 768}, random_);
-      EXPECT_TRUE(IsProduct(Must(client().Matmul(weights, x)), x, dense));
-      EXPECT_TRUE(IsProduct(Must(client().Matmul(resident, x)), x, dense));
+      EXPECT_TRUE(IsProduct(Must(client().Matmul(weights, x)), x, used));
+      EXPECT_TRUE(IsProduct(Must(client().Matmul(resident, x)), x, used));
       const Tensor across = Gaussian(dtype, {rows, 45}, random_);
       EXPECT_TRUE(
           IsProduct(Must(client().Matmul(weights, across, {false})), across, dense, {false}));

@@ -281,7 +281,7 @@ TEST_P(GoldenTest, WritesCompressedTensors) {
 }
 
 using BlockGoldenTest = GoldenTest;
-QUANTD_ON_BACKENDS(BlockGoldenTest, "cpu");
+QUANTD_ON_BACKENDS(BlockGoldenTest, "cpu", "cuda");
 
 TEST_P(BlockGoldenTest, Ggml) {
   Golden::ForEach("gguf", 13, [&](const Golden& golden) {

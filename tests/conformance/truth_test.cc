@@ -195,7 +195,7 @@ QUANTD_ON_BACKENDS(TruthTest, "cpu", "cuda");
 TEST_P(TruthTest, GaussianDataErrsAsTheoryPredicts) {
   const Tensor values = Sample();
   std::vector<std::string> specs = FloatSpecs();
-  if (GetParam() == "cpu") std::ranges::copy(BlockSpecs(), std::back_inserter(specs));
+  std::ranges::copy(BlockSpecs(), std::back_inserter(specs));
   for (const std::string& spec : specs) {
     const Scheme scheme = Spec(spec);
     const QuantizedTensor quantized = Must(client().Quantize(values, scheme));

@@ -70,7 +70,7 @@ class PlansTest : public testing::Test {
                       const std::vector<int>& splits, bool unit_rows = false) {
     const QuantizedTensor weights =
         Must(Reference().Quantize(Gaussian(dtype, shape, random_), Spec(spec)));
-    const Tensor dense = Must(Reference().Dequantize(weights));
+    const Tensor dense = PackedWeights(weights);
     Tensor x = Gaussian(dtype, {m, shape[1]}, random_);
     if (unit_rows) x = WithUnitRows(x);
     const Tensor bias = Gaussian(dtype, {shape[0]}, random_);
@@ -143,14 +143,18 @@ TEST_F(PlansTest, EveryTileAndSplitOfInt8) {
   CheckEveryPlan("int8:threshold=3", DType::kF16, 20, {132, 400}, {1, 2});
 }
 
-class UnpackersTest : public PlansTest, public testing::WithParamInterface<const char*> {};
+class UnpackersTest : public PlansTest, public testing::WithParamInterface<std::string> {};
 
 TEST_P(UnpackersTest, InEveryKernel) {
   for (const DType dtype : {DType::kF16, DType::kBF16}) {
-    for (const int64_t m : {1, 11, 40})
-      CheckEveryPlan(GetParam(), dtype, m, {136, 384}, {m == 11 ? 2 : 1});
+    const std::string& spec = GetParam();
+    // Where it can, the last chunk is short.
+    const Shape shape = {136, spec.ends_with("_k") || spec == "iq4_xs"
+                                  ? 512
+                                  : (std::ranges::count(BlockSpecs(), spec) > 0 ? 352 : 384)};
+    for (const int64_t m : {1, 11, 40}) CheckEveryPlan(spec, dtype, m, shape, {m == 11 ? 2 : 1});
     for (const int64_t m : {2, 11, 40})
-      CheckEveryPlan(GetParam(), dtype, m, {136, 384}, {m == 11 ? 2 : 1}, /*unit_rows=*/true);
+      CheckEveryPlan(spec, dtype, m, shape, {m == 11 ? 2 : 1}, /*unit_rows=*/spec != "nvfp4");
   }
 }
 
@@ -162,6 +166,8 @@ INSTANTIATE_TEST_SUITE_P(Plans, UnpackersTest,
                                          "nf4:block=32", "nf4", "fp4:block=128",
                                          "blockwise8:block=64", "fp8:scale=block",
                                          "int4:symmetric=false"));
+
+INSTANTIATE_TEST_SUITE_P(PlansOfBlocks, UnpackersTest, testing::ValuesIn(BlockSpecs()));
 
 // The planner needs no GPU.
 TEST(Planner, FitsEveryGpuAndReachesEveryKernel) {

@@ -14,7 +14,8 @@ class FakeGpuTest : public FakeServerTest {
   // each, from threads that serve both.
   void WorkOnBoth() {
     const Client& client = server_->client();
-    for (const char* spec : {"affine:bits=4,group=64", "nf4", "int8", "fp8:scale=channel"}) {
+    for (const char* spec :
+         {"affine:bits=4,group=64", "nf4", "int8", "fp8:scale=channel", "q4_k", "nvfp4"}) {
       const Tensor values = Gaussian(DType::kF16, {1024, 2048}, random_);
       const Tensor others = Gaussian(DType::kF16, {1024, 2048}, random_);
       const std::array weights = {
@@ -64,24 +65,6 @@ TEST_F(FakeGpuTest, ABlockIsRefusedButALayerIsServed) {
                     "a block has no kernels for cuda:0"));
   EXPECT_EQ(Must(client.MatmulLayer(weights, values, {.backward = true})).info, values.info);
   EXPECT_EQ(Must(client.DequantizeLayer(weights)).info, values.info);
-}
-
-TEST_F(FakeGpuTest, ASchemeWithoutKernelsIsRefusedByName) {
-  ASSERT_TRUE(Start({.gpus = {{}}}).ok());
-  const Client& client = server_->client();
-  const Tensor values = Filled(DType::kF16, {64, 256}, 1);
-  const std::vector<std::string> served = Must(client.GetInfo()).schemes;
-  for (const std::string& spec : BlockSpecs()) {
-    const std::string name(Name(Spec(spec)));
-    const QuantizedTensor weights = Must(Reference().Quantize(values, Spec(spec)));
-    for (const absl::Status& status :
-         {client.Quantize(values, Spec(spec)).status(), client.Dequantize(weights).status(),
-          client.Matmul(weights, values).status(), client.PutWeights(weights).status()}) {
-      EXPECT_TRUE(Fails(status, StatusCode::kUnimplemented, name + " has no kernels for cuda:0"));
-    }
-    EXPECT_EQ(std::ranges::count(served, name), 0);
-  }
-  EXPECT_EQ(std::ranges::count(served, "nf4"), 1);
 }
 
 TEST_F(FakeGpuTest, TheLossOfMpsTakesEachDeviceOutAndThenFailsLiveness) {

@@ -136,6 +136,11 @@ bool Eventually(const std::function<bool()>& condition) {
 
 const Client& Reference() { return kShared->Get("cpu", false).value()->client(); }
 
+Tensor PackedWeights(QuantizedTensor weights) {
+  if (weights.parts.contains("global_scale")) weights.info.tensor.dtype = DType::kF32;
+  return Must(Reference().Dequantize(weights));
+}
+
 void NoGpu(const absl::Status& reason) {
   ASSERT_TRUE(absl::IsNotFound(reason) && std::getenv("QUANTD_REQUIRE_GPU") == nullptr) << reason;
   GTEST_SKIP() << "GPU test skipped: " << reason.message();

@@ -55,6 +55,9 @@ bool Eventually(const std::function<bool()>& condition);
 // The CPU backend with whole tensors in few pieces, to compare others with.
 const Client& Reference();
 
+// What a GPU multiplies by, once it has packed them. See "QuantizedMatmul" in docs/formats.md.
+Tensor PackedWeights(QuantizedTensor weights);
+
 // Skips the test, or fails it if QUANTD_REQUIRE_GPU is set.
 void NoGpu(const absl::Status& reason);
 

@@ -173,9 +173,9 @@ void Factor(const Turn& turn) {
   }
 }
 
-void Couple(const Turn& turn) {
-  if (turn.task.turn.round == 0) ForEachPatch(turn, CouplePatch<false>{turn.space});
-  if (turn.task.turn.round == 1) ForEachPatch(turn, CouplePatch<true>{turn.space});
+void Couple(const Turn& turn, int64_t sweep) {
+  if (sweep == 0) ForEachPatch(turn, CouplePatch<false>{turn.space});
+  if (sweep == 1) ForEachPatch(turn, CouplePatch<true>{turn.space});
 }
 
 }  // namespace quantd::cuda

@@ -132,18 +132,15 @@ void Accumulate(const Turn& turn) {
     const auto* x = static_cast<const T*>(turn.task.data);
     turn.launcher.ForEach(format::CeilDiv(tokens * cols, 8),
                           CheckActivations<T>{x, tokens * cols, turn.launcher.fault()});
-    // The tensor cores' own sums are truncated, so they are kept to one batch.
-    for (int64_t first = 0; first < tokens; first += method::kBatchTokens) {
-      for (int64_t top = 0; top < cols; top += kStrip) {
-        const int64_t bottom = std::min(top + kStrip, cols);
-        turn.Multiply({problem.data_dtype,
-                       std::min(method::kBatchTokens, tokens - first),
-                       {x + first * cols, bottom, cols},
-                       {x + first * cols + top, bottom - top, cols},
-                       space.matrix + top * space.places,
-                       space.places,
-                       turn.task.turn.round > 0 || first > 0});
-      }
+    for (int64_t top = 0; top < cols; top += kStrip) {
+      const int64_t bottom = std::min(top + kStrip, cols);
+      turn.Multiply({problem.data_dtype,
+                     tokens,
+                     {x, bottom, cols},
+                     {x + top, bottom - top, cols},
+                     space.matrix + top * space.places,
+                     space.places,
+                     turn.task.turn.round > 0});
     }
   });
 }

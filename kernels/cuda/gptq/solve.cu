@@ -91,6 +91,28 @@ void Prepare(const Turn& turn) {
   });
 }
 
+method::Solution SolutionIn(const GptqWorkspace& space) {
+  return {space.draft, space.levels, space.codes};
+}
+
+void ChooseLevels(const Turn& turn, const Context& context, MethodPasses& passes) {
+  const ops::GptqTask& task = turn.task;
+  const method::GptqProblem& problem = task.problem;
+  const GptqWorkspace& space = turn.space;
+  Prepare(turn);
+  if (method::HasShortBlocks(problem.scheme)) {
+    const format::Matrix draft{problem.scheme, task.out.dtype, space.draft};
+    passes.Note(Run(std::vector{DraftTask(draft, task.values, space.weights)},
+                    {context.gpu, context.stream, space.drafting, context.fault}));
+    ReadDraft(problem, SolutionIn(space), task.out, 0, problem.rows, passes);
+  } else {
+    const method::EvenGrid grid(problem.scheme, task.out.dtype, problem.signed_scales);
+    const method::Grouping grouping = method::GroupingOf(problem);
+    passes.ForEach(grouping.count(), grouping.size,
+                   SearchColumns{grid, space, grouping, context.fault});
+  }
+}
+
 }  // namespace
 
 cudaError_t Run(const ops::GptqTask& task, const Context& context) {
@@ -101,32 +123,21 @@ cudaError_t Run(const ops::GptqTask& task, const Context& context) {
   MethodPasses passes(context);
   passes.Note(context.blas->Bind(context.stream, space.blas));
   const Turn turn{task, space, passes, *context.blas};
-  const method::Grouping grouping = method::GroupingOf(problem);
   switch (task.turn.phase) {
     case Phase::kAccumulate:
       Accumulate(turn);
       break;
-    case Phase::kCheckHessian:
-      CheckHessian(turn);
-      break;
     case Phase::kFactor:
+      if (task.turn.begin == 0 && !problem.accumulates) CheckHessian(turn);
       if (task.turn.begin == 0) Sort(turn);
       Factor(turn);
       break;
-    case Phase::kSearch:
-      Prepare(turn);
-      passes.ForEach(grouping.count(), grouping.size,
-                     SearchColumns{{task.out.scheme, task.out.dtype, problem.signed_scales},
-                                   space,
-                                   grouping,
-                                   context.fault});
-      break;
     case Phase::kSweep:
-      if (task.turn.begin == 0) Couple(turn);
+      if (task.turn.begin == 0) ChooseLevels(turn, context, passes);
       Sweep(turn);
       break;
     case Phase::kStore:
-      method::StoreSolved(problem, {space.draft, space.levels, space.codes}, task.out, passes);
+      StoreSolved(problem, SolutionIn(space), task.out, passes);
       break;
     default:
       return cudaErrorInvalidValue;

@@ -1,7 +1,8 @@
 // The sweeps. Each rounds every value plus its *pull*: the others' errors times their couplings.
 //
-// A product gives the pulls from outside a panel. Within it, a thread takes one row through steps
-// of 16 places, and the tensor cores pass the errors of each step on to the later ones.
+// A product gives the pulls from outside a panel. Within it, a *solver* thread takes one row
+// through steps of 16 places. Each value waits for the one before, so the solvers do little else:
+// *helper* warps fetch the next step's inputs, and pass the errors of earlier steps on to it.
 #include <mma.h>
 
 #include "kernels/cuda/gptq/turn.cuh"
@@ -12,21 +13,33 @@ namespace {
 
 constexpr int kStep = 16;
 constexpr int kSteps = kPanel / kStep;
+constexpr int kHelpers = kSweepRows / 16 * kWarp;
+// The solvers pass a step's errors on to the next one themselves. So the helpers need only those
+// from this place on.
+constexpr int kFar = 2 * kStep;
 // The paddings spread rows over the banks.
 constexpr int kErrorPitch = kSweepRows + 8;
 constexpr int kPullPitch = kSweepRows + 4;
 
-struct alignas(32) SweepShared {
-  __half errors[kPanel][kErrorPitch];
-  // Of a step and of the next: the couplings from each place in the panel.
-  __half couplings[2][kPanel][kStep];
+struct StepInputs {
   float pulls[kStep][kPullPitch];
-  // Those within the step, once for each warp.
-  float near[kSweepRows / kWarp][kStep][kStep];
-  // Where each place's rows start, in the values and in the levels.
-  int64_t value_starts[kPanel];
-  int64_t level_starts[kPanel];
+  float values[kStep][kSweepRows];
+  // Scales, zeros and biases.
+  float levels[3][kStep][kSweepRows];
+  // From each of the step's places: to those of the next step, and then to its own.
+  float couplings[kStep][2 * kStep];
 };
+
+struct alignas(32) SweepShared {
+  StepInputs inputs[2];
+  __half errors[kPanel - kFar][kErrorPitch];
+  // For two steps: the couplings to their places.
+  __half couplings[2][kPanel - kFar][kStep];
+  // Of each place.
+  int cols[kPanel];
+  int groups[kPanel];
+};
+static_assert(sizeof(SweepShared) <= 99 << 10, "what sm_86 and sm_89 have");
 
 struct Panel {
   GptqWorkspace space;
@@ -39,112 +52,162 @@ struct Panel {
   bool final;
 };
 
-// What a thread reads from device memory for a step, while it works on the one before.
-struct StepInputs {
-  float values[kStep];
-  float pulls[kStep];
-  method::Level levels[kStep];
-};
-
-// Leaves in `shared.pulls` what the panel's earlier steps ask of the warp's rows.
-__device__ __forceinline__ void PullFromEarlier(SweepShared& shared, int step) {
-  namespace wmma = nvcuda::wmma;
-  const int left = threadIdx.x / kWarp * kWarp;
-  wmma::fragment<wmma::accumulator, 16, 16, 16, float> sums[2];
-  for (auto& sum : sums) wmma::fill_fragment(sum, 0);
-#pragma unroll 4
-  for (int j = (step + 1) * kStep; j < kPanel; j += kStep) {
-    wmma::fragment<wmma::matrix_a, 16, 16, 16, __half, wmma::col_major> couplings;
-    wmma::load_matrix_sync(couplings, shared.couplings[step % 2][j], kStep);
+// Notes where a place's inputs lie, and starts them toward L2: a step is too short to wait for
+// more.
+__device__ __forceinline__ void Locate(const Panel& panel, SweepShared& shared, int k) {
+  constexpr int kLine = 128;
+  const GptqWorkspace& space = panel.space;
+  const int col = shared.cols[k] = space.order[panel.first + k];
+  const int group = shared.groups[k] = col / panel.group;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      wmma::fragment<wmma::matrix_b, 16, 16, 16, __half, wmma::row_major> errors;
-      wmma::load_matrix_sync(errors, &shared.errors[j][left + 16 * half], kErrorPitch);
-      wmma::mma_sync(sums[half], couplings, errors, sums[half]);
+  for (int i = 0; i < kSweepRows; i += kLine / sizeof(float)) {
+    const int64_t row = int64_t{blockIdx.x} * kSweepRows + i;
+    const int64_t at = group * panel.rows + min(row, panel.rows - 1);
+    Prefetch(space.values + col * space.rows + row);
+    Prefetch(space.levels.scales + at);
+    Prefetch(space.levels.zeros + at);
+    Prefetch(space.levels.biases + at);
+  }
+  constexpr int kInLine = kLine / sizeof(format::F16);
+  Prefetch(space.inner + (panel.first + k) * kPanel + blockIdx.x * kInLine % kPanel);
+}
+
+// Starts to copy a step's values and levels, and the couplings for the step after it.
+__device__ __forceinline__ void Request(const Panel& panel, SweepShared& shared, int step) {
+  const GptqWorkspace& space = panel.space;
+  const int helper = threadIdx.x - kSweepRows;
+  const int64_t top = int64_t{blockIdx.x} * kSweepRows;
+  StepInputs& in = shared.inputs[step % 2];
+  const std::array levels = {space.levels.scales, space.levels.zeros, space.levels.biases};
+  const int row = helper % (kSweepRows / 4) * 4;
+#pragma unroll
+  for (int n = 0; n < kStep * kSweepRows / 4; n += kHelpers) {
+    const int i = (n + helper) / (kSweepRows / 4);
+    CopyAsync(SharedAddress(&in.values[i][row]),
+              space.values + shared.cols[step * kStep + i] * space.rows + top + row);
+    const int64_t start = shared.groups[step * kStep + i] * panel.rows;
+    if (panel.rows % 4 == 0) {
+      const int64_t at = start + min(top + row, panel.rows - 4);
+#pragma unroll
+      for (int kind = 0; kind < 3; ++kind)
+        CopyAsync(SharedAddress(&in.levels[kind][i][row]), levels[kind] + at);
+    } else {
+#pragma unroll 1
+      for (int j = row; j < row + 4; ++j) {
+        const int64_t at = start + min(top + j, panel.rows - 1);
+#pragma unroll
+        for (int kind = 0; kind < 3; ++kind)
+          CopyFloatAsync(SharedAddress(&in.levels[kind][i][j]), levels[kind] + at);
+      }
     }
   }
+  const int next = step - 1;
+  for (int j = next * kStep + kFar + helper / 2; j < kPanel && next >= 0; j += kHelpers / 2) {
+    CopyAsync(SharedAddress(&shared.couplings[next % 2][j - kFar][helper % 2 * 8]),
+              space.inner + (panel.first + j) * kPanel + next * kStep + helper % 2 * 8);
+  }
+  CommitCopies();
+}
+
+// Fills a step's inputs, while the solvers are in the step before it. A warp takes 16 rows.
+__device__ __forceinline__ void Help(const Panel& panel, SweepShared& shared, int step) {
+  namespace wmma = nvcuda::wmma;
+  const GptqWorkspace& space = panel.space;
+  const int helper = threadIdx.x - kSweepRows;
+  const int left = helper / kWarp * 16;
+  wmma::fragment<wmma::accumulator, 16, 16, 16, float> outer;
+  wmma::fill_fragment(outer, 0);
+  if (panel.pulled) {
+    const float* pulls = space.pulls + step * kStep * space.rows + blockIdx.x * kSweepRows + left;
+    wmma::load_matrix_sync(outer, pulls, space.rows, wmma::mem_row_major);
+  }
+  static_assert(kHelpers * 4 == 2 * kStep * kStep);
+  const auto near = format::LoadAligned<format::Vector<format::F16, 4>>(
+      space.inner + (panel.first + step * kStep + helper / 8) * kPanel +
+      max((step - 1) * kStep + helper % 8 * 4, 0));
+  Request(panel, shared, step);
+
+  wmma::fragment<wmma::accumulator, 16, 16, 16, float> sums;
+  wmma::fill_fragment(sums, 0);
+#pragma unroll 2
+  for (int j = step * kStep; j < kPanel - kFar; j += kStep) {
+    wmma::fragment<wmma::matrix_a, 16, 16, 16, __half, wmma::col_major> couplings;
+    wmma::fragment<wmma::matrix_b, 16, 16, 16, __half, wmma::row_major> errors;
+    wmma::load_matrix_sync(couplings, shared.couplings[step % 2][j], kStep);
+    wmma::load_matrix_sync(errors, &shared.errors[j][left], kErrorPitch);
+    wmma::mma_sync(sums, couplings, errors, sums);
+  }
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    wmma::store_matrix_sync(&shared.pulls[0][left + 16 * half], sums[half], kPullPitch,
-                            wmma::mem_row_major);
+  for (int i = 0; i < sums.num_elements; ++i) sums.x[i] += outer.x[i];
+  StepInputs& in = shared.inputs[step % 2];
+  wmma::store_matrix_sync(&in.pulls[0][left], sums, kPullPitch, wmma::mem_row_major);
+  format::StoreAligned(
+      &in.couplings[helper / 8][helper % 8 * 4],
+      float4{Widen(near.at[0]), Widen(near.at[1]), Widen(near.at[2]), Widen(near.at[3])});
+  AwaitCopies<0>();
+}
+
+// `pulls` has the next step's, and then this one's. Errors count in `unit`s, or 1 / `gain`.
+template <class Grid>
+__device__ __forceinline__ void Solve(const Grid& grid, const Panel& panel, SweepShared& shared,
+                                      int step, float unit, float gain, float (&pulls)[2 * kStep]) {
+  const GptqWorkspace& space = panel.space;
+  const int mine = threadIdx.x;
+  const StepInputs& in = shared.inputs[step % 2];
+#pragma unroll
+  for (int i = 0; i < kStep; ++i) {
+    pulls[kStep + i] = pulls[i] + in.pulls[i][mine];
+    pulls[i] = 0;
+  }
+  float codes[kStep];
+  float errors[kStep];
+#pragma unroll
+  for (int i = kStep - 1; i >= 0; --i) {
+    const float value = in.values[i][mine];
+    const method::Level level{in.levels[0][i][mine], in.levels[1][i][mine], in.levels[2][i][mine]};
+    const float inverse = fabsf(level.scale) > 0x1p-126F ? Reciprocal(level.scale) : 0;
+    codes[i] = grid.Code(fmaf(pulls[kStep + i], unit, value), level, inverse);
+    errors[i] = (value - grid.Value(codes[i], level)) * gain;
+#pragma unroll
+    for (int later = kStep + i - 1; later >= 0; --later)
+      pulls[later] = fmaf(in.couplings[i][later], errors[i], pulls[later]);
+  }
+  const int first = panel.first + step * kStep;
+  const int64_t row = int64_t{blockIdx.x} * kSweepRows + mine;
+  format::F16* out = space.errors + first * space.rows + row;
+#pragma unroll
+  for (int i = 0; i < kStep; ++i, out += space.rows) {
+    const __half kept = __float2half_rn(format::Clamp(errors[i], -65504, 65504));
+    *out = {__half_as_ushort(kept)};
+    if (step * kStep >= kFar) shared.errors[step * kStep - kFar + i][mine] = kept;
+  }
+  if (!panel.final || row >= panel.rows) return;
+#pragma unroll
+  for (int i = 0; i < kStep; ++i) {
+    if (first + i < panel.cols)
+      space.codes[shared.cols[step * kStep + i] * panel.rows + row] = grid.Stored(codes[i]);
   }
 }
 
 template <class Grid>
-__global__ void __launch_bounds__(kSweepRows)
+__global__ void __launch_bounds__(kSweepRows + kHelpers, 2)
     SweepKernel(const __grid_constant__ Grid grid, const __grid_constant__ Panel panel) {
   extern __shared__ __align__(32) uint8_t sweep_bytes[];
   auto& shared = *reinterpret_cast<SweepShared*>(sweep_bytes);
-  const GptqWorkspace& space = panel.space;
-  const int64_t row = GlobalThread();
-  const int64_t real_row = min(row, panel.rows - 1);
-  for (int i = threadIdx.x; i < kPanel; i += kSweepRows) {
-    const int col = space.order[panel.first + i];
-    shared.value_starts[i] = col * space.rows;
-    shared.level_starts[i] = col / panel.group * panel.rows;
-  }
+  const uint32_t peak = panel.space.peaks[blockIdx.x * kSweepRows + threadIdx.x % kSweepRows];
+  for (int i = threadIdx.x; i < kPanel; i += kSweepRows + kHelpers)
+    Locate(panel, shared, kPanel - 1 - i);
   // A power of two, that brings the row's errors into the middle of f16's range.
-  const float unit =
-      fmaxf(__uint_as_float(space.peaks[row] & format::kExponentBits), 0x1p-100F) * 0x1p-8F;
+  const float unit = fmaxf(__uint_as_float(peak & format::kExponentBits), 0x1p-100F) * 0x1p-8F;
   const float gain = 1 / unit;
-  __syncthreads();
-
-  const auto request = [&](int step) {
-    for (int i = 2 * step * kStep + threadIdx.x; i < 2 * kPanel; i += kSweepRows) {
-      CopyAsync(SharedAddress(&shared.couplings[step % 2][i / 2][i % 2 * 8]),
-                space.inner + (panel.first + i / 2) * kPanel + step * kStep + i % 2 * 8);
-    }
-    CommitCopies();
-    StepInputs in;
-#pragma unroll
-    for (int i = 0; i < kStep; ++i) {
-      const int k = step * kStep + i;
-      const int64_t at = shared.level_starts[k] + real_row;
-      in.values[i] = __ldg(space.values + shared.value_starts[k] + row);
-      in.pulls[i] = panel.pulled ? __ldg(space.pulls + k * space.rows + row) : 0;
-      in.levels[i] = {__ldg(space.levels.scales + at), __ldg(space.levels.zeros + at),
-                      __ldg(space.levels.biases + at)};
-    }
-    return in;
-  };
-
-  StepInputs next = request(kSteps - 1);
+  float pulls[2 * kStep] = {};
 #pragma unroll 1
-  for (int step = kSteps - 1; step >= 0; --step) {
-    StepInputs in = next;
-    AwaitCopies<0>();
+  for (int step = kSteps; step >= 0; --step) {
     __syncthreads();
-    if (step > 0) next = request(step - 1);
-    float (&near)[kStep][kStep] = shared.near[threadIdx.x / kWarp];
-#pragma unroll
-    for (int i = threadIdx.x % kWarp; i < kStep * kStep; i += kWarp)
-      near[i / kStep][i % kStep] = shared.couplings[step % 2][step * kStep + i / kStep][i % kStep];
-    PullFromEarlier(shared, step);
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kStep; ++i) in.pulls[i] += shared.pulls[i][threadIdx.x];
-
-    float codes[kStep];
-#pragma unroll
-    for (int i = kStep - 1; i >= 0; --i) {
-      const int k = step * kStep + i;
-      const method::Level level = in.levels[i];
-      const float inverse = fabsf(level.scale) > 0x1p-126F ? Reciprocal(level.scale) : 0;
-      codes[i] = grid.Code(fmaf(in.pulls[i], unit, in.values[i]), level, inverse);
-      const float error = (in.values[i] - grid.Value(codes[i], level)) * gain;
-#pragma unroll
-      for (int later = 0; later < i; ++later)
-        in.pulls[later] = fmaf(near[i][later], error, in.pulls[later]);
-      const __half kept = __float2half_rn(format::Clamp(error, -65504, 65504));
-      shared.errors[k][threadIdx.x] = kept;
-      space.errors[(panel.first + k) * space.rows + row] = {__half_as_ushort(kept)};
-    }
-    if (!panel.final || row >= panel.rows) continue;
-#pragma unroll
-    for (int i = 0; i < kStep; ++i) {
-      const int place = panel.first + step * kStep + i;
-      if (place < panel.cols)
-        space.codes[space.order[place] * panel.rows + row] = grid.Stored(codes[i]);
+    if (threadIdx.x >= kSweepRows) {
+      if (step > 0) Help(panel, shared, step - 1);
+    } else if (step < kSteps) {
+      Solve(grid, panel, shared, step, unit, gain, pulls);
     }
   }
 }
@@ -154,9 +217,10 @@ __global__ void __launch_bounds__(kSweepRows)
 void Sweep(const Turn& turn) {
   const GptqWorkspace& space = turn.space;
   const method::GptqProblem& problem = turn.task.problem;
-  const int64_t round = turn.task.turn.round;
-  for (int64_t back = turn.task.turn.begin; back < turn.task.turn.end; back += kPanel) {
-    const int64_t first = space.places - kPanel - back;
+  for (int64_t done = turn.task.turn.begin; done < turn.task.turn.end; done += kPanel) {
+    const int64_t round = done / space.places;
+    const int64_t first = space.places - kPanel - done % space.places;
+    if (done % space.places == 0) Couple(turn, round);
     // In the first sweep, only the places that it has passed have errors.
     const int64_t from = round == 0 ? first + kPanel : 0;
     if (from < space.places) {
@@ -176,7 +240,8 @@ void Sweep(const Turn& turn) {
                       round + 1 == method::kGptqSweeps};
     method::VisitGrid(turn.task.out, problem.signed_scales, [&]<class Grid>(const Grid& grid) {
       turn.launcher.Launch(SweepKernel<Grid>,
-                           {space.rows / kSweepRows, kSweepRows, sizeof(SweepShared)}, grid, panel);
+                           {space.rows / kSweepRows, kSweepRows + kHelpers, sizeof(SweepShared)},
+                           grid, panel);
     });
   }
 }

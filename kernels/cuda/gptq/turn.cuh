@@ -23,7 +23,8 @@ void CheckHessian(const Turn& turn);
 void Sort(const Turn& turn);
 void Factor(const Turn& turn);
 // Sets the couplings, from the factor for the first sweep and from H for the second.
-void Couple(const Turn& turn);
+void Couple(const Turn& turn, int64_t sweep);
+// The turn counts the places of all the sweeps.
 void Sweep(const Turn& turn);
 
 // Calls `body(row, col)` for every 8th column, from 0, of a square. A warp takes 8 rows of 32, and

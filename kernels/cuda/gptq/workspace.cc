@@ -6,6 +6,12 @@ namespace quantd::cuda {
 
 using format::F16;
 
+ops::Task DraftTask(const format::Matrix& draft, const void* values, const float* weights) {
+  const method::Importance importance{weights, DType::kF32, draft.storage.cols};
+  if (GgmlTypeOf(draft.scheme)) return ops::GgmlTask{draft, values, importance, true};
+  return ops::SearchTask{draft, values, importance};
+}
+
 GptqWorkspace::GptqWorkspace(const method::GptqProblem& problem, format::ScratchArena& arena)
     : rows(format::RoundUp(problem.rows, kSweepRows)),
       places(format::RoundUp(problem.cols, kPanel)),
@@ -28,7 +34,12 @@ GptqWorkspace::GptqWorkspace(const method::GptqProblem& problem, format::Scratch
       levels(problem.rows * problem.groups(), arena),
       findings(arena.Scratch<method::GptqFindings>(1)),
       blas(arena.Scratch<uint8_t>(Blas::kScratchBytes)),
-      draft(DraftOf(problem, arena)) {}
+      draft(DraftOf(problem, arena)),
+      drafting(
+          arena.Scratch<uint8_t>(method::HasShortBlocks(problem.scheme)
+                                     ? Sizer({}).ScratchBytes(DraftTask(
+                                           {problem.scheme, DType::kF32, draft}, nullptr, nullptr))
+                                     : 0)) {}
 
 method::GptqPlan Sizer::PlanGptq(const method::GptqProblem& problem) const {
   using Phase = method::GptqTurn::Phase;
@@ -41,14 +52,9 @@ method::GptqPlan Sizer::PlanGptq(const method::GptqProblem& problem) const {
     return std::max<int64_t>(kTurnCost / cost / kPanel, 1) * kPanel;
   };
   method::GptqPlan plan(arena.used(), BatchesInTurn(problem));
-  if (problem.accumulates) {
-    plan.Add(Phase::kAccumulate, problem.Rounds(plan.batches()));
-  } else {
-    plan.Add(Phase::kCheckHessian);
-  }
+  if (problem.accumulates) plan.Add(Phase::kAccumulate, problem.Rounds(plan.batches()));
   plan.Add(Phase::kFactor, 1, k, places_in_turn(4 * k * k));
-  plan.Add(Phase::kSearch);
-  plan.Add(Phase::kSweep, method::kGptqSweeps, k, places_in_turn(2 * space.rows * k));
+  plan.Add(Phase::kSweep, 1, method::kGptqSweeps * k, places_in_turn(2 * space.rows * k));
   return plan;
 }
 

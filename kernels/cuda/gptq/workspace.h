@@ -4,7 +4,7 @@
 // nothing is coupled to, so that the kernels meet no edges.
 #pragma once
 
-#include "kernels/method/gptq_plan.h"
+#include "kernels/ops/task.h"
 
 namespace quantd::cuda {
 
@@ -21,6 +21,9 @@ inline constexpr float kFactorGain = 0x1p12F;
 inline int64_t BatchesInTurn(const method::GptqProblem& problem) {
   return problem.cols <= 16384 ? 4 : 1;
 }
+
+// The search that makes a draft, whose columns have these weights.
+ops::Task DraftTask(const format::Matrix& draft, const void* values, const float* weights);
 
 struct GptqWorkspace {
   GptqWorkspace(const method::GptqProblem& problem, format::ScratchArena& arena);
@@ -65,6 +68,8 @@ struct GptqWorkspace {
   method::GptqFindings* findings;
   uint8_t* blas;
   format::Storage draft;
+  // Scratch for its search.
+  uint8_t* drafting;
 };
 
 }  // namespace quantd::cuda

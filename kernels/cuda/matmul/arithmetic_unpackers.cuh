@@ -32,17 +32,6 @@ __device__ __forceinline__ Pair<T> CodePair(uint32_t word, int i, uint32_t zero 
   }
 }
 
-template <class T>
-__device__ __forceinline__ Pair<T> Lows(uint32_t word) {
-  const Pair<T> pair = AsPair<T>(word);
-  return {pair.x, pair.x};
-}
-template <class T>
-__device__ __forceinline__ Pair<T> Highs(uint32_t word) {
-  const Pair<T> pair = AsPair<T>(word);
-  return {pair.y, pair.y};
-}
-
 template <class T, int kBits>
 struct AffineUnpacker : UnpackerOf<T, kBits> {
   using Code = T;

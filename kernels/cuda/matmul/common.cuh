@@ -42,8 +42,9 @@ struct TileGrid {
   }
 };
 
-// A kernel reads the bias last of all, when nothing else would hide the wait for it.
+// A kernel reads the bias and the gain last of all, when nothing else would hide the wait for them.
 __device__ __forceinline__ void PrefetchBias(const ops::Dense& dense, int64_t col) {
+  if (dense.gain != nullptr) Prefetch(dense.gain);
   if (dense.bias == nullptr || col >= dense.n) return;
   Prefetch(static_cast<const uint16_t*>(dense.bias) +
            col * (dense.bias_dtype == DType::kF32 ? 2 : 1));

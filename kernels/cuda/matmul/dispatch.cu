@@ -34,9 +34,12 @@ cudaError_t QueryGpu(Gpu& gpu) {
   return error == cudaSuccess && gpu.hopper ? CountClusters(gpu) : error;
 }
 
-cudaError_t Run(const ops::MatmulTask& task, const MatmulPlan& plan, const Context& context) {
+cudaError_t Run(const ops::MatmulTask& given, const MatmulPlan& plan, const Context& context) {
   using Kernel = MatmulPlan::Kernel;
-  if (ops::IsInt8Layer(task)) return RunInt8(task, plan, context);
+  if (ops::IsInt8Layer(given)) return RunInt8(given, plan, context);
+  ops::MatmulTask task = given;
+  if (plan.packed.has_gain)
+    task.dense.gain = static_cast<const float*>(task.packed) + plan.packed.gain_offset() / 4;
   Launcher launcher(context);
   if (plan.kernel == Kernel::kHopper && task.weights.dtype == DType::kF16) {
     LaunchHopper<format::F16>(task, plan, launcher);

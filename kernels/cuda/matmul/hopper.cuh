@@ -47,7 +47,7 @@ struct PackedOperands {
     const SharedTable table = ShareTable<Unpacker, Unpacker::kBits == 8 ? kWarp : 1>(
         tables, kTeams * kSlabThreads, [] {});
     if constexpr (Unpacker::kUsesTable) SyncFirst<kTeams * kSlabThreads>();
-    return {LaneWeights<Unpacker>(w, threadIdx.x / kWarp % kSlabs, layout.sets_log2, table), x};
+    return {LaneWeights<Unpacker>(w, threadIdx.x / kWarp % kSlabs, layout.words, table), x};
   }
 
   // A batch is unpacked while the one before it multiplies.
@@ -79,7 +79,7 @@ void LaunchHopper(const ops::MatmulTask& task, const MatmulPlan& plan, Launcher&
   launcher.Note(MapMatrix(dense.x, 2, dense.m, dense.k, plan.tokens, x_map));
   VisitUnpacker<T>(task.weights, plan.packed.bits, [&]<class Unpacker>(Unpacker, const auto&) {
     VisitTile(plan.tokens, [&]<int kTokens>() {
-      if constexpr (HasTile(kTokens, Unpacker::kBits)) {
+      if constexpr (HasTile(kTokens, Unpacker::kWideTiles)) {
         VisitFastest<Unpacker, kTokens>(plan.packed, [&]<class Fastest>(Fastest) {
           const PackedOperands<Fastest, kTokens> operands{x_map,
                                                           static_cast<const uint8_t*>(task.packed),

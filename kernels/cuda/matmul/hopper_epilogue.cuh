@@ -18,7 +18,7 @@ struct Epilogue {
   static constexpr bool kScales = std::is_same_v<Finish, ops::Int8Layer>;
   using Sum = std::conditional_t<kScales, int32_t, float>;
 
-  // What one output adds to its sums.
+  // What one output adds to its sums, and what scales them.
   struct Column {
     float bias;
     float stats;
@@ -61,7 +61,7 @@ struct Epilogue {
   // Past the matrix's edge these two repeat it. Adding -0 changes no value.
   __device__ __forceinline__ Column ColumnAt(int64_t col) const {
     col = min(col, dense().n - 1);
-    Column column{dense().Biased(col, -0.0F), 0};
+    Column column{dense().Biased(col, -0.0F), dense().Gain()};
     if constexpr (kScales) column.stats = finish.w_stats[col];
     return column;
   }
@@ -70,7 +70,7 @@ struct Epilogue {
       const float row_stats = __ldg(finish.x_stats + min(row, dense().m - 1));
       return format::ScaleProduct(static_cast<float>(sum), row_stats, column.stats) + column.bias;
     } else {
-      return sum + column.bias;
+      return fmaf(sum, column.stats, column.bias);
     }
   }
 

@@ -42,7 +42,13 @@ struct TableUnpacker : UnpackerOf<T, kBits> {
   __device__ static constexpr int BitOf(int i, int half) {
     return i % 2 * 16 + (i / 2 * 2 + half) * kBits;
   }
-  __device__ static uint32_t Pack(const auto& params) { return __float_as_uint(params.absmax); }
+  __device__ static uint32_t Pack(const auto& params) {
+    if constexpr (requires { params.absmax; }) {
+      return __float_as_uint(params.absmax);
+    } else {
+      return __float_as_uint(params.scale);
+    }
+  }
   __device__ __forceinline__ static uint32_t Unpack(uint32_t word, int i, uint32_t params,
                                                     SharedTable table) {
     float values[2];

@@ -41,7 +41,7 @@ __global__ void __maxnreg__(80)
   const uint32_t weights_to = Keep(first + lane * 16);
   const uint32_t x_to = Keep(first + x_offset + lane / 16 * kNarrowRowBytes + lane % 16 * 16);
   const int rows_left = static_cast<int>(Keep(m - lane / 16));
-  const bool copies_params = Keep(lane < 8 << layout.sets_log2) != 0;
+  const bool copies_params = Keep(lane < 8 * layout.words) != 0;
   const int stride = kNarrowWarps * layout.chunk_bytes();
   const auto request = [&](int step, uint32_t offset) {
     if (step < steps) {
@@ -68,7 +68,7 @@ __global__ void __maxnreg__(80)
   const int64_t output = int64_t{blockIdx.x} * kOutputs + lane;
   if (warp == 0) PrefetchBias(dense, output);
   if constexpr (Unpacker::kUsesTable) __syncthreads();
-  LaneWeights<Unpacker, kNarrowSlabs> weights(first, 0, layout.sets_log2, table);
+  LaneWeights<Unpacker, kNarrowSlabs> weights(first, 0, layout.words, table);
   // Tokens past the last repeat it, and their sums are dropped.
   uint32_t tokens[kTokens / 8];
 #pragma unroll

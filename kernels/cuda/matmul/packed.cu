@@ -46,9 +46,9 @@ __device__ __forceinline__ void MultiplyStep(LaneWeights<Unpacker>& weights, uin
   }
 }
 
-// With 8-bit weights the wide tile has two stages, to fit the 99 KiB of sm_86 and sm_89.
+// With more than 4 bits the wide tile has two stages, to fit the 99 KiB of sm_86 and sm_89.
 template <class Unpacker, int kTokens>
-constexpr int kStages = kTokens == 16 ? 4 : (Unpacker::kBits == 8 ? 2 : 3);
+constexpr int kStages = kTokens == 16 ? 4 : (Unpacker::kBits > 4 ? 2 : 3);
 
 template <class Unpacker, int kTokens>
 __global__ void __launch_bounds__(kSlabThreads)
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kSlabThreads)
 #pragma unroll 1
     for (int step = 0; step < kDepth - 1; ++step) request(step);
   });
-  LaneWeights<Unpacker> weights(ring + X::kBytes, slab, layout.sets_log2, table);
+  LaneWeights<Unpacker> weights(ring + X::kBytes, slab, layout.words, table);
   const LaneTokens<kTokens> tokens(ring);
   float sums[kTokens / 2] = {};
   for (int step = 0; step < work.steps; ++step) {

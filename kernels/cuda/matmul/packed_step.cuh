@@ -25,8 +25,9 @@ struct XTile {
   }
 };
 
-// Copies a codebook to shared memory, kCopies times over so that lanes meet in no bank. The first
-// `threads` threads call it, and must pass a barrier before they use the result.
+// Copies the values with which `tables` starts to shared memory, kCopies times over so that lanes
+// meet in no bank. The first `threads` threads call it, and must pass a barrier before they use the
+// result.
 //
 // Loads end in the order in which they start. So `meanwhile` is the place to start other copies:
 // behind them the table would come late, and would keep the first step from overlapping the second.
@@ -37,7 +38,7 @@ __device__ __forceinline__ SharedTable ShareTable(const void* tables, int thread
     static_assert(kCopies == 1 || kCopies == kWarp);
     constexpr int kWords = kCopies << Unpacker::kBits;
     __shared__ float table[kWords];
-    const float* values = static_cast<const format::Codebook*>(tables)->values;
+    const float* values = static_cast<const float*>(tables);
     const float first = __ldg(values + threadIdx.x % kWords / kCopies);
     meanwhile();
     if (threadIdx.x < kWords) table[threadIdx.x] = first;
@@ -51,17 +52,23 @@ __device__ __forceinline__ SharedTable ShareTable(const void* tables, int thread
   }
 }
 
+// What a lane keeps of one row's parameters.
+template <class Unpacker>
+struct RowState : std::type_identity<typename Unpacker::Set> {};
+template <BlockUnpacker Unpacker>
+struct RowState<Unpacker> : std::type_identity<uint32_t[Unpacker::kWords]> {};
+
 // Unpacks a lane's share of a chunk, or of a piece of a chunk with kCount slabs. It goes in
 // quarters: two fragments, or 32 values of K.
 template <class Unpacker, int kCount = kSlabs>
 class LaneWeights {
  public:
   // `first` is the shared address of the first stage's chunk.
-  __device__ __forceinline__ LaneWeights(uint32_t first, int slab, int sets_log2, SharedTable table)
+  __device__ __forceinline__ LaneWeights(uint32_t first, int slab, int words, SharedTable table)
       : codes_(Keep(first + slab * kSlabBytes + threadIdx.x % kWarp * 16)), table_(table) {
 #pragma unroll
     for (int i = 0; i < kSets; ++i) {
-      const int set = (i << sets_log2) / kSets;
+      const int set = BlockUnpacker<Unpacker> ? i : i * words / kSets;
       params_[i] =
           Keep(first + kCount * (kSlabBytes + set * 64) + slab * 64 + threadIdx.x % kWarp / 4 * 8);
     }
@@ -71,36 +78,51 @@ class LaneWeights {
   // the first, and the slab `further` after the constructor's.
   __device__ __forceinline__ void Unpack(uint32_t offset, int quarter, uint32_t (&fragments)[2][4],
                                          int further = 0) {
-    constexpr int kPairs = 16 / Unpacker::kBits;
-    uint32_t (&words)[4] = words_[further];
-    if (quarter * 8 % (4 * kPairs) == 0) {
-      LoadShared(words,
-                 codes_ + offset + further * kSlabBytes + quarter * 8 / (4 * kPairs) * kWarp * 16);
+    constexpr int kInQuarter = Unpacker::kBits / 2;
+    auto& words = words_[further];
+    const int piece = ((quarter + 1) * kInQuarter - 1) / 4;
+    if (4 * piece >= quarter * kInQuarter) {
+      LoadShared(reinterpret_cast<uint32_t (&)[4]>(words[4 * piece]),
+                 codes_ + offset + further * kSlabBytes + piece * kWarp * 16);
     }
+    const uint32_t* codes = words + quarter * kInQuarter;
     auto& sets = sets_[further];
-    if (quarter * kSets % 4 == 0) {
-      uint32_t params[2];
-      LoadShared(params, params_[quarter * kSets / 4] + offset + further * 64);
-      sets[0] = Unpacker::Prepare(params[0], table_);
-      sets[1] = Unpacker::Prepare(params[1], table_);
-    }
+    uint32_t params[2];
+    if constexpr (BlockUnpacker<Unpacker>) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int pair = quarter * 8 + i;
-      fragments[i / 4][i % 4] =
-          Unpacker::Unpack(words[pair / kPairs % 4], pair % kPairs, sets[i % 2], table_);
+      for (int i = 0; i < Unpacker::kWords && quarter == 0; ++i) {
+        LoadShared(params, params_[0] + offset + (i * kCount + further) * 64);
+        sets[0][i] = params[0];
+        sets[1][i] = params[1];
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        fragments[i / 4][i % 4] =
+            Unpacker::Unpack(codes, i, Unpacker::SetOf(sets[i % 2], 2 * quarter + i / 4));
+      }
+    } else {
+      constexpr int kPairs = 16 / Unpacker::kBits;
+      if (quarter * kSets % 4 == 0) {
+        LoadShared(params, params_[quarter * kSets / 4] + offset + further * 64);
+        sets[0] = Unpacker::Prepare(params[0], table_);
+        sets[1] = Unpacker::Prepare(params[1], table_);
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        fragments[i / 4][i % 4] =
+            Unpacker::Unpack(codes[i / kPairs], i % kPairs, sets[i % 2], table_);
     }
   }
 
  private:
-  static constexpr int kSets = Unpacker::kSets;
+  static constexpr int kSets = BlockUnpacker<Unpacker> ? 1 : Unpacker::kSets;
   static constexpr int kSlabBytes = 16 * PackedLayout::kDepth * Unpacker::kBits / 8;
 
   uint32_t codes_;
   uint32_t params_[kSets];
   typename Unpacker::Table table_;
-  typename Unpacker::Set sets_[kNarrowSlabs][2];
-  uint32_t words_[kNarrowSlabs][4];
+  typename RowState<Unpacker>::type sets_[kNarrowSlabs][2];
+  uint32_t words_[kNarrowSlabs][2 * Unpacker::kBits];
 };
 
 // Sum i of a thread belongs to this output of its slab, and to this token.

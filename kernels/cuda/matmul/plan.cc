@@ -96,6 +96,34 @@ std::optional<MatmulPlan> BestHopperPlan(const Gpu& gpu, const ops::MatmulTask& 
   return best;
 }
 
+// These set all but the layout's size.
+template <class Decoder>
+PackedLayout Packing(const Decoder& decoder, int64_t cols) {
+  if (Decoder::kUnpacking == format::Unpacking::kNone) return {};
+  if constexpr (requires { decoder.Packable(); }) {
+    if (!decoder.Packable()) return {};
+  }
+  const auto bits = static_cast<int>(std::bit_ceil<unsigned>(decoder.codes.bits));
+  for (const int sets : {1, 2, 4}) {
+    if (decoder.Regular(PackedLayout::kDepth / sets, cols))
+      return {.bits = bits, .words = sets, .wide_tiles = bits == 4};
+  }
+  return {};
+}
+
+PackedLayout Packing(const format::MicroDecoder<4>& decoder, int64_t /*cols*/) {
+  return {.bits = 4, .words = kFp4Words, .wide_tiles = true, .has_gain = decoder.scales.nv};
+}
+
+PackedLayout Packing(const format::GgmlDecoder& decoder, int64_t /*cols*/) {
+  using Levels = format::GgmlLayout::Levels;
+  const Levels levels = decoder.codes.layout.levels;
+  if (levels != Levels::kEven)
+    return {.bits = 4, .words = levels == Levels::kFp4 ? kFp4Words : 4, .wide_tiles = true};
+  const GgmlForm form = FormOf(decoder.type);
+  return {form.bits, GgmlWords(form.span, form.nested, form.offsets)};
+}
+
 }  // namespace
 
 PackedLayout PackedLayoutOf(const format::Matrix& weights) {
@@ -103,18 +131,11 @@ PackedLayout PackedLayoutOf(const format::Matrix& weights) {
   // Rows of x must start on 16 bytes.
   if (storage.elements() == 0 || storage.cols % 8 != 0 || storage.cols > INT32_MAX / 2) return {};
   PackedLayout layout;
-  format::VisitDecoder(weights, [&]<class Decoder>(const Decoder& decoder, auto /*tag*/) {
-    if (Decoder::kUnpacking == format::Unpacking::kNone) return;
-    if constexpr (requires { decoder.Packable(); }) {
-      if (!decoder.Packable()) return;
-    }
-    for (int sets_log2 = 2; sets_log2 >= 0; --sets_log2) {
-      if (!decoder.Regular(PackedLayout::kDepth >> sets_log2, storage.cols)) return;
-      layout = {static_cast<int>(std::bit_ceil<unsigned>(decoder.codes.bits)), sets_log2,
-                CeilDiv(storage.rows, PackedLayout::kRows),
-                CeilDiv(storage.cols, PackedLayout::kDepth)};
-    }
-  });
+  format::VisitDecoder(
+      weights, [&](const auto& decoder, auto /*tag*/) { layout = Packing(decoder, storage.cols); });
+  if (layout.bits == 0) return {};
+  layout.blocks = CeilDiv(storage.rows, PackedLayout::kRows);
+  layout.steps = CeilDiv(storage.cols, PackedLayout::kDepth);
   return layout;
 }
 
@@ -143,7 +164,7 @@ std::optional<MatmulPlan> HopperPlan(const Gpu& gpu, const ops::MatmulTask& task
     if (dense.k % 16 != 0 || dense.k > ops::kInt8SafeDepth) return std::nullopt;
     stage = (tokens + PackedLayout::kRows) * kDepth;
   } else {
-    if (packed.bits == 0 || !HasTile(tokens, packed.bits)) return std::nullopt;
+    if (packed.bits == 0 || !HasTile(tokens, packed.wide_tiles)) return std::nullopt;
     stage = tokens * kDepth * 2 + packed.chunk_bytes();
   }
   const bool wide_table = HasWideTable(task.weights);
@@ -192,6 +213,8 @@ int64_t Sizer::ScratchBytes(const ops::Task& task) const {
     ops::RunQuantize(*quantize, passes);
   } else if (const auto* search = std::get_if<ops::SearchTask>(&task)) {
     method::Search(search->values, search->importance, search->signed_scales, search->out, passes);
+  } else if (const auto* ggml = std::get_if<ops::GgmlTask>(&task)) {
+    method::PoseGgml(ggml->values, ggml->importance, ggml->searches, ggml->out, passes);
   } else if (const auto* compare = std::get_if<ops::CompareTask>(&task)) {
     ops::RunCompare(*compare, passes);
   } else if (const auto* matmul = std::get_if<ops::MatmulTask>(&task)) {

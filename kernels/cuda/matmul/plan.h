@@ -12,7 +12,7 @@ namespace quantd::cuda {
 // kDepth inputs, padded with zeros, and a row of chunks is contiguous. A chunk holds:
 //
 //   codes    [8 slabs of 16 rows][bits / 2 pieces][32 lanes][16 bytes]
-//   params   [sets][8 slabs][8 groups of 4 lanes][the group's 2 rows], one word each
+//   params   [words][8 slabs][8 groups of 4 lanes][the group's 2 rows], one word each
 //
 // A lane's codes are those of its tensor-core A fragments, in order, and placed within each word
 // as its unpacker likes. So a chunk is one linear copy, and no lane needs another's codes.
@@ -20,12 +20,18 @@ struct PackedLayout {
   static constexpr int kRows = 128;
   static constexpr int kDepth = 128;
 
-  // 2, 4 or 8: other widths are widened. 0 if the weights cannot be packed.
+  // 2, 4 or 8, and for two of ggml's types 6: other widths are widened. 0 if the weights cannot be
+  // packed.
   int bits = 0;
-  // How many times the parameters can change along a chunk: 1, 2 or 4, as a power of two.
-  int sets_log2 = 0;
+  // Of each row's parameters in a chunk, up to 4. In most formats a word is a *set*: all that a run
+  // of codes needs.
+  int words = 0;
   int64_t blocks = 0;
   int64_t steps = 0;
+  // Whether the Hopper kernel has its two widest tiles. To save time in the build, few formats do.
+  bool wide_tiles = false;
+  // Whether a float follows the chunks, by which the sums are multiplied.
+  bool has_gain = false;
 
   // Which of a slab's rows a group of lanes has. In this order, a lane ends up with four adjacent
   // outputs when its warp transposes the sums.
@@ -34,9 +40,33 @@ struct PackedLayout {
   }
 
   QUANTD_HD int code_bytes() const { return kRows * kDepth * bits / 8; }
-  QUANTD_HD int chunk_bytes() const { return code_bytes() + (kRows * 4 << sets_log2); }
-  int64_t bytes() const { return blocks * steps * chunk_bytes(); }
+  QUANTD_HD int chunk_bytes() const { return code_bytes() + kRows * 4 * words; }
+  QUANTD_HD int64_t gain_offset() const { return blocks * steps * chunk_bytes(); }
+  int64_t bytes() const { return gain_offset() + (has_gain ? 4 : 0); }
 };
+
+// See block_unpackers.cuh.
+inline constexpr int kFp4Words = 2;
+// NVFP4 is unpacked to its codes times their e4m3 scales, over this.
+inline constexpr float kNvfp4Gain = 128;
+constexpr int GgmlWords(int span, bool nested, bool offsets) {
+  return (nested ? 1 + 32 / span : 2) + (offsets ? (nested ? 1 : 2) : 0);
+}
+
+// Which unpacker a type with even levels has. Some share one that is wider than they are.
+struct GgmlForm {
+  int bits;
+  int span;
+  bool nested;
+  bool offsets;
+};
+constexpr GgmlForm FormOf(GgmlType type) {
+  using enum GgmlType;
+  if (type == kQ4_0) return {4, 32, false, false};
+  if (type == kQ2_K || type == kQ3_K) return {4, 16, true, true};
+  if (type == kQ4_K || type == kQ5_K) return {type == kQ4_K ? 4 : 6, 32, true, true};
+  return type == kQ6_K ? GgmlForm{6, 16, true, false} : GgmlForm{8, 32, false, true};
+}
 
 PackedLayout PackedLayoutOf(const format::Matrix& weights);
 
@@ -74,10 +104,9 @@ struct MatmulPlan {
 
 // The side of the tile of the kernels that read weights as they are stored.
 inline constexpr int kPlainTile = 64;
-// The widths of the Hopper kernel's tile. To save time in the build, packed weights have the two
-// widest only at 4 bits.
+// The widths of the Hopper kernel's tile.
 inline constexpr std::array kHopperTiles = {16, 32, 64, 128, 192, 256};
-constexpr bool HasTile(int tokens, int bits) { return tokens <= 128 || bits == 4; }
+constexpr bool HasTile(int tokens, bool wide_tiles) { return tokens <= 128 || wide_tiles; }
 inline constexpr int kMaxStages = 8;
 // The Hopper kernel keeps a copy of an 8-bit codebook for each lane.
 inline constexpr int kWideTableBytes = 256 * 32 * 4;

@@ -27,34 +27,58 @@ __global__ void __launch_bounds__(kBlockThreads)
     const uint64_t octet = inside ? decoder.codes.Octet(top + row, left + col) : 0;
     uint64_t bytes = 0;
 #pragma unroll
-    for (int j = 0; j < 8; ++j) bytes |= uint64_t{CodeOf(decoder.codes, octet, j)} << (8 * j);
+    for (int j = 0; j < 8; ++j) {
+      uint32_t code = CodeOf(decoder.codes, octet, j);
+      if constexpr (BlockUnpacker<Unpacker>) {
+        if (inside) code = Unpacker::Recode(decoder, top + row, left + col, code);
+      }
+      bytes |= uint64_t{code} << (8 * j);
+    }
     format::StoreAligned(&codes[row][col], bytes);
   }
-  for (int i = threadIdx.x; i < kRows << layout.sets_log2; i += kBlockThreads) {
+  for (int i = threadIdx.x; i < kRows * layout.words; i += kBlockThreads) {
     const int64_t row = top + i % kRows / 16 * 16 + PackedLayout::RowInSlab(i % 16 / 2, i % 2);
-    const int64_t col = left + i / kRows * (kDepth >> layout.sets_log2);
-    reinterpret_cast<uint32_t*>(chunk + layout.code_bytes())[i] =
-        row < rows && col < cols ? Unpacker::Pack(decoder.ParamsAt(row, col)) : 0;
+    uint32_t word = 0;
+    if constexpr (BlockUnpacker<Unpacker>) {
+      if (row < rows) word = Unpacker::PackWord(decoder, row, left, i / kRows);
+    } else {
+      const int64_t col = left + i / kRows * (kDepth / layout.words);
+      if (row < rows && col < cols) word = Unpacker::Pack(decoder.ParamsAt(row, col));
+    }
+    reinterpret_cast<uint32_t*>(chunk + layout.code_bytes())[i] = word;
+  }
+  if constexpr (std::is_same_v<Decoder, format::MicroDecoder<4>>) {
+    // What a scale of 1 stands for.
+    constexpr uint32_t kOne = 0x38;
+    if (layout.has_gain && GlobalThread() == 0)
+      format::StoreAligned(packed + layout.gain_offset(), decoder.scales.Decode(kOne) * kNvfp4Gain);
   }
   __syncthreads();
 
-  constexpr int kPairs = 16 / kBits;
   const int slab = threadIdx.x / kWarp;
   const int lane = threadIdx.x % kWarp;
-#pragma unroll 1
-  for (int piece = 0; piece < kBits / 2; ++piece) {
-    uint32_t words[4] = {};
+  format::Vector<uint32_t, 2 * kBits> all = {};
 #pragma unroll
-    for (int i = 0; i < 4 * kPairs; ++i) {
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    uint32_t* words = all.at + quarter * (kBits / 2);
+#pragma unroll
+    for (int n = 0; n < 16; ++n) {
       // A fragment's registers: the lane's two rows, at column 2 * (lane % 4) and then 8 further.
-      const int fragment = piece * kPairs + i / 4;
-      const uint8_t* pair = &codes[slab * 16 + PackedLayout::RowInSlab(lane / 4, i % 2)]
-                                  [fragment * 16 + i % 4 / 2 * 8 + lane % 4 * 2];
-      words[i / kPairs] |= uint32_t{pair[0]} << Unpacker::BitOf(i % kPairs, 0) |
-                           uint32_t{pair[1]} << Unpacker::BitOf(i % kPairs, 1);
+      const int i = n / 2;
+      const uint32_t code = codes[slab * 16 + PackedLayout::RowInSlab(lane / 4, i % 2)]
+                                 [quarter * 32 + i / 2 * 8 + lane % 4 * 2 + n % 2];
+      if constexpr (BlockUnpacker<Unpacker>) {
+        Unpacker::Place(words, code, i, n % 2);
+      } else {
+        constexpr int kPairs = 16 / kBits;
+        words[i / kPairs] |= code << Unpacker::BitOf(i % kPairs, n % 2);
+      }
     }
-    reinterpret_cast<uint4*>(chunk)[(slab * (kBits / 2) + piece) * kWarp + lane] = {
-        words[0], words[1], words[2], words[3]};
+  }
+#pragma unroll
+  for (int piece = 0; piece < kBits / 2; ++piece) {
+    reinterpret_cast<uint4*>(chunk)[(slab * (kBits / 2) + piece) * kWarp + lane] =
+        format::LoadAligned<uint4>(all.at + 4 * piece);
   }
 }
 

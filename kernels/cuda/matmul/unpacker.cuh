@@ -20,6 +20,21 @@ namespace quantd::cuda {
 template <class T>
 inline constexpr bool kIsF16 = std::is_same_v<T, format::F16>;
 
+template <class T>
+__device__ __forceinline__ Pair<T> Lows(uint32_t word) {
+  const Pair<T> pair = AsPair<T>(word);
+  return {pair.x, pair.x};
+}
+template <class T>
+__device__ __forceinline__ Pair<T> Highs(uint32_t word) {
+  const Pair<T> pair = AsPair<T>(word);
+  return {pair.y, pair.y};
+}
+
+// See block_unpackers.cuh.
+template <class Unpacker>
+concept BlockUnpacker = requires { Unpacker::kWords; };
+
 // Where a lane finds a codebook's entries in shared memory: at `base + (code << shift)`.
 struct SharedTable {
   const uint8_t* base;
@@ -39,6 +54,7 @@ struct UnpackerOf {
   static constexpr int kBits = kWidth;
   static constexpr int kSets = kMostSets;
   static constexpr bool kUsesTable = false;
+  static constexpr bool kWideTiles = kWidth == 4;
 
   // With a pair's codes 16 bits apart, one mask leaves each in its half of the register.
   __device__ static constexpr int BitOf(int i, int half) { return i * kBits + half * 16; }

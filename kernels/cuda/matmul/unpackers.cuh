@@ -2,12 +2,29 @@
 #pragma once
 
 #include "kernels/cuda/matmul/arithmetic_unpackers.cuh"
+#include "kernels/cuda/matmul/block_unpackers.cuh"
 #include "kernels/cuda/matmul/lookup_unpackers.cuh"
 
 namespace quantd::cuda {
 
 template <class Arithmetic>
 using ForWidth = std::conditional_t<Arithmetic::kBits == 2, TwoBitUnpacker<Arithmetic>, Arithmetic>;
+
+template <class T, class F>
+void VisitGgmlUnpacker(const format::GgmlDecoder& decoder, const F& f) {
+  format::VisitGgml(decoder.type, [&]<GgmlType kType>(format::GgmlCodec<kType> /*tag*/) {
+    using Levels = format::GgmlLayout::Levels;
+    constexpr Levels kLevels = format::LayoutOf(kType).levels;
+    constexpr GgmlForm kForm = FormOf(kType);
+    if constexpr (kLevels == Levels::kFp4) {
+      f(Fp4Unpacker<T, false>{}, decoder);
+    } else if constexpr (kLevels == Levels::kIq4) {
+      f(TableUnpacker<T, 4>{}, decoder);
+    } else {
+      f(GgmlUnpacker<T, kForm.bits, kForm.span, kForm.nested, kForm.offsets>{}, decoder);
+    }
+  });
+}
 
 // Calls `f(unpacker, decoder)` for weights of type T whose PackedLayout has `bits`.
 template <class T, class F>
@@ -28,6 +45,10 @@ void VisitUnpacker(const format::Matrix& weights, int bits, const F& f) {
       f(Int4Unpacker<T>{}, decoder);
     } else if constexpr (Decoder::kUnpacking == Unpacking::kScaledE4M3) {
       f(Fp8Unpacker<T>{}, decoder);
+    } else if constexpr (Decoder::kUnpacking == Unpacking::kScaledE2M1) {
+      decoder.scales.nv ? f(Fp4Unpacker<T, true>{}, decoder) : f(Fp4Unpacker<T, false>{}, decoder);
+    } else if constexpr (Decoder::kUnpacking == Unpacking::kGgml) {
+      VisitGgmlUnpacker<T>(decoder, f);
     } else {
       static_assert(Decoder::kUnpacking == Unpacking::kNone, "an Unpacking lacks its unpacker");
     }
@@ -54,7 +75,7 @@ struct Faster<TableUnpacker<T, 4>, 256> : std::type_identity<PlanesUnpacker<T>> 
 template <class Unpacker, int kTokens, class F>
 void VisitFastest(const PackedLayout& layout, const F& f) {
   using Candidate = Faster<Unpacker, kTokens>::type;
-  if (1 << layout.sets_log2 <= Candidate::kSets) {
+  if (layout.words <= Candidate::kSets) {
     f(Candidate{});
   } else {
     f(Unpacker{});

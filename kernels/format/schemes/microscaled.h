@@ -7,13 +7,27 @@
 namespace quantd::format {
 
 QUANTD_HD float DecodeE2M1(uint32_t code) {
+#ifdef __CUDA_ARCH__
+  // Subnormal floats cost nothing here.
+  return BitCast<float>(code * (1U << 22 | 1U << 28) & 0x81c00000U) * 0x1p126F;
+#else
   const uint32_t low = code & 7;
   const uint32_t magnitude = low < 2 ? low * (126U << 23) : (low + 252) << 22;
   return BitCast<float>(magnitude | (code & 8) << 28);
+#endif
 }
 
 // Saturates at 6. MLX takes ties toward zero and has no -0; the others take them to the even code.
 QUANTD_HD uint32_t EncodeE2M1(float y, bool as_mlx) {
+#ifdef __CUDA_ARCH__
+  // Adding the shifter rounds to half the binade's start, and leaves those halves in the last bits.
+  const float size = fminf(fabsf(y), 6);
+  const uint32_t binade = BitCast<uint32_t>(fmaxf(size, 1)) & kExponentBits;
+  const auto start = BitCast<float>(binade);
+  const float halves = as_mlx ? __fmaf_ru(start, 0x1.8p22F, fmaf(start, -0.25F, size))
+                              : fmaf(start, 0x1.8p22F, size);
+  const uint32_t low = (BitCast<uint32_t>(halves) + (binade >> 22) + 2) & 7;
+#else
   const float size = fabsf(y);
   const auto above = [size](float limit) -> uint32_t { return size > limit ? 1 : 0; };
   const uint32_t nudge = as_mlx ? 0 : 1;
@@ -22,6 +36,7 @@ QUANTD_HD uint32_t EncodeE2M1(float y, bool as_mlx) {
   };
   const uint32_t low =
       above(0.25F) + from(0.75F) + above(1.25F) + from(1.75F) + above(2.5F) + from(3.5F) + above(5);
+#endif
   return low | (y < (as_mlx ? -0.25F : 0.0F) ? 8 : 0);
 }
 
@@ -51,7 +66,7 @@ struct MicroScales {
     const float ratio = RoundAs(dtype, amax / (bits == 4 ? 6.0F : 448.0F));
     if (!nv) {
       if (ratio == 0) return 127;
-      return NearestInt(Max(RoundAs(dtype, log2f(ratio)), -127.0F)) + 127;
+      return NearestInt(Max(RoundAs(dtype, Log2(ratio)), -127.0F)) + 127;
     }
     if (as_mlx()) return EncodeE4M3(ratio);
     const uint32_t byte = EncodeE4M3(*global * ratio);
@@ -97,8 +112,9 @@ struct MicroEncoder : EncoderDefaults {
     return true;
   }
 
-  QUANTD_HD uint32_t Encode(float x, const Params& params) const {
-    const float exact = x / params.scale;
+  QUANTD_HD uint32_t Encode(float x, const Params& params) const { return Code(x / params.scale); }
+
+  QUANTD_HD uint32_t Code(float exact) const {
     const float y = scales.nv && !scales.as_mlx() ? exact : RoundTo<T>(exact);
     if constexpr (kBits == 4) return EncodeE2M1(y, scales.as_mlx());
     return EncodeE4M3(y + (scales.as_mlx() ? -0.0F : 0.0F));
@@ -119,7 +135,8 @@ struct StoreGlobalScale {
 
 template <int kBits>
 struct MicroDecoder {
-  static constexpr Unpacking kUnpacking = Unpacking::kNone;
+  static constexpr Unpacking kUnpacking =
+      kBits == 4 ? Unpacking::kScaledE2M1 : Unpacking::kScaledTable;
 
   struct Params {
     float scale;
@@ -130,7 +147,15 @@ struct MicroDecoder {
   int64_t width;
 
   QUANTD_HD Params ParamsAt(int64_t row, int64_t col) const {
-    return {scales.Decode(scales.bytes[(row * width + col) >> (scales.nv ? 4 : 5)])};
+    return {scales.Decode(ByteAt(row, col))};
+  }
+  QUANTD_HD uint32_t ByteAt(int64_t row, int64_t col) const {
+    return scales.bytes[(row * width + col) >> (scales.nv ? 4 : 5)];
+  }
+  // Of a scale that is a power of two. For 0 and infinity it is far beyond any other.
+  QUANTD_HD int ExponentAt(int64_t row, int64_t col) const {
+    const float scale = ParamsAt(row, col).scale;
+    return scale == 0 ? -999 : (IsFinite(scale) ? static_cast<int>(ByteAt(row, col)) - 127 : 999);
   }
   QUANTD_HD int64_t SpanLeft(int64_t /*row*/, int64_t col) const {
     return scales.group() - (col & (scales.group() - 1));
@@ -145,8 +170,6 @@ struct MicroDecoder {
 // than MLX's.
 template <class S, int kBits, bool kNv>
 struct MicroFormat : S {
-  static constexpr bool kCpuOnly = true;
-
   bool has_global() const { return kNv && this->recipe != MicroRecipe::kMlx; }
 
   void Validate() const {
@@ -220,7 +243,16 @@ struct MicroFormat : S {
 };
 
 template <int kBits>
-struct Format<Mxfp<kBits>> : MicroFormat<Mxfp<kBits>, kBits, false> {};
+struct Format<Mxfp<kBits>> : MicroFormat<Mxfp<kBits>, kBits, false> {
+  // For a GPU's matmul.
+  static std::array<float, 256> Tables()
+    requires(kBits == 8)
+  {
+    std::array<float, 256> values{};
+    for (uint32_t code = 0; code < 256; ++code) values.at(code) = DecodeE4M3(code);
+    return values;
+  }
+};
 template <>
 struct Format<Nvfp4> : MicroFormat<Nvfp4, 4, true> {};
 
