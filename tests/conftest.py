@@ -6,9 +6,13 @@ from programs import Server, issue
 import quantd
 
 
+def pytest_addoption(parser):
+    parser.addoption("--backend", default="cpu", help="of the server that most tests share")
+
+
 @pytest.fixture(scope="session")
-def server():
-    with Server() as running:
+def server(pytestconfig):
+    with Server(f"--backend={pytestconfig.getoption('backend')}") as running:
         yield running
 
 

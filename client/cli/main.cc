@@ -100,15 +100,18 @@ Method MethodNamed(const std::string& name) {
 
 // `methods` gives those that --method has named. Options are applied in the order of their adding.
 void AddSignedScales(CLI::App& command, const std::function<std::span<Method>()>& methods) {
-  const auto allow = [methods] {
+  const auto allow = [methods](int64_t count) {
     bool searched = false;
     for (Method& method : methods()) {
-      if (auto* search = std::get_if<SearchMethod>(&method))
-        search->signed_scales = searched = true;
+      if (auto* search = std::get_if<SearchMethod>(&method)) {
+        search->signed_scales = count > 0;
+        searched = true;
+      }
     }
     if (!searched) throw CLI::ValidationError("--signed-scales", "it needs --method search");
   };
-  command.add_flag_callback("--signed-scales", allow, "Let symmetric int4 have negative scales");
+  command.add_flag_function("--signed-scales,!--no-signed-scales", allow,
+                            "Whether symmetric int4 may have negative scales; by default it may");
 }
 
 void AddJobs(CLI::App& command, int& jobs) {

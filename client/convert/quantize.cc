@@ -103,7 +103,7 @@ absl::Status CheckExportable(const Recipe& recipe) {
 std::string VariantOf(const Method& method, const Calibration* calibration) {
   std::string variant;
   if (const auto* search = std::get_if<SearchMethod>(&method)) {
-    variant = search->signed_scales.value_or(false) ? "search, signed\n" : "search\n";
+    variant = search->signed_scales.value_or(true) ? "search, signed\n" : "search\n";
   }
   return calibration != nullptr ? absl::StrCat(variant, "calibrated\n", calibration->recipe())
                                 : variant;

@@ -83,15 +83,20 @@ def model(tmp_path):
 
 def test_quantctl_searches_and_compares(server, model, tmp_path):
     command = ["quantize", model, tmp_path / "out", "--scheme", "int4"]
-    server.quantctl(*command, "--signed-scales", "--method", "Search")
+    server.quantctl(*command, "--method", "Search")
     with quantd.Client(server.address) as client:
         w = read_model(model)[NAMES[0]]
         expected = client.quantize(w, "int4", method="search", signed_scales=True)
     assert np.array_equal(
         read_model(tmp_path / "out")[NAMES[0] + "_scale"], expected.parts["scales"]
     )
-    for other in ([], ["--method=search"]):
+    for other in ([], ["--method=search", "--no-signed-scales"]):
         assert "with other options" in server.quantctl(*command, *other, code=1)
+    for flag, signed in (("--signed-scales", True), ("--no-signed-scales", False)):
+        server.quantctl(
+            "quantize", model, tmp_path / flag, "--scheme=int4", "--method=search", flag
+        )
+        assert (read_model(tmp_path / flag)[NAMES[0] + "_scale"].min() < 0) == signed
     assert "quantd calibrate" in server.quantctl(*command, "--method=gptq", code=2)
     assert "needs --method search" in server.quantctl(*command, "--signed-scales", code=2)
     assert "not int8" in server.quantctl(*command[:-1], "int8", "--method=search", code=1)

@@ -150,9 +150,11 @@ def test_resident_weights_take_a_method(client):
         client.put_weights(weights.tensor, method="search")
 
 
-def test_bytes_do_not_depend_on_threads(client):
+def test_bytes_do_not_depend_on_threads(client, pytestconfig):
     with (
-        Server("--cpu_threads=5", "--slot_kib=64") as other,
+        Server(
+            f"--backend={pytestconfig.getoption('backend')}", "--cpu_threads=5", "--slot_kib=64"
+        ) as other,
         quantd.Client(other.address) as second,
     ):
         assert same_parts(

@@ -147,7 +147,7 @@ class Client:
         "nearest" is the format's own rule. "search" takes an optional `importance` [K], and so
         does "nearest" for ggml's types. "gptq"
         takes the layer's `activations` [..., K], or their `hessian` [K, K] and count of `tokens`.
-        With `signed_scales`, symmetric int4 may have negative scales.
+        Unless `signed_scales` is False, those two may give symmetric int4 negative scales.
 
         `out` is an earlier result to fill again, or an array for each of `parts_of`.
         """

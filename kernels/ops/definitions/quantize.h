@@ -72,7 +72,7 @@ inline Task Choose(const QuantizeOp& op, const Operands& operands, Piece piece,
                   piece.first * ValuesInUnit(op.info.tensor, operands) % cols};
   }
   if (ggml) return GgmlTask{out, at["values"], importance, search != nullptr};
-  return SearchTask{out, at["values"], importance, search->signed_scales.value_or(false)};
+  return SearchTask{out, at["values"], importance, search->signed_scales.value_or(true)};
 }
 
 inline std::vector<Task> TasksOf(const QuantizeOp& op, const Operands& operands, Piece piece,

@@ -31,7 +31,7 @@ struct SearchMethod {
 
   // [K]: a weight for each column's squared error, such as the mean square of its input.
   std::optional<TensorInfo> importance = {};
-  // Whether symmetric int4 may have negative scales. By default it has none.
+  // Whether symmetric int4 may have negative scales. By default it may.
   std::optional<bool> signed_scales = {};
 
   bool operator==(const SearchMethod&) const = default;
