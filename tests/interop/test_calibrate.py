@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from quantd import __main__ as cli
 from quantd import _loaders
-from quantd._calibrate import text
+from quantd._calibrate import blocks, text
 
 TEXT = Path("/usr/share/common-licenses/Apache-2.0")
 ASYMMETRIC = "int4:group=64,symmetric=false"
@@ -45,8 +45,9 @@ def arguments(server, model, out, *more):
 
 
 @pytest.fixture
-def calibrate(server, monkeypatch, capfd):
+def calibrate(server, monkeypatch, capfd, pytestconfig):
     def run(model, out, *more, fails=False):
+        more = (f"--device={pytestconfig.getoption('backend')}", *more)
         capfd.readouterr()
         monkeypatch.setattr(sys, "argv", ["quantd", *arguments(server, model, out, *more)])
         with pytest.raises(SystemExit) as end:
@@ -108,9 +109,18 @@ def test_a_block_that_is_a_copy_and_negative_scales_are_as_reported(calibrate, t
     tensors = load_file(model / "model.safetensors")
     copied = {key: tensors[key.replace("layers.1.", "layers.0.")].clone() for key in tensors}
     save_file(copied, model / "model.safetensors", {"format": "pt"})
-    said = calibrate(model, out, "--scheme=int4", "--signed-scales")
+    said = calibrate(model, out, "--scheme=int4")
     assert reported(said) == pytest.approx(divergence(model, out), rel=0.01)
     assert load_file(out / "model.safetensors")["model.layers.1.mlp.up_proj.weight_scale"].min() < 0
+
+
+def test_only_some_samples_of_many_are_fitted(calibrate, tmp_path, monkeypatch):
+    model = make(tmp_path / "in", "llama")
+    whole = reported(calibrate(model, tmp_path / "whole", "--scheme=int4"))
+    monkeypatch.setattr(blocks, "_FITTED_TOKENS", 1024)
+    said = calibrate(model, tmp_path / "out", "--scheme=int4")
+    assert reported(said) == pytest.approx(divergence(model, tmp_path / "out"), rel=0.1)
+    assert whole != reported(said) < 1.15 * whole
 
 
 def test_experts_that_few_tokens_reach(calibrate, tmp_path):

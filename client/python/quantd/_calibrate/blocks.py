@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,12 @@ import torch
 from quantd._calibrate.folder import Folder
 from quantd._calibrate.inputs import Inputs, Moments, Recorder
 from quantd._calibrate.matrices import Plan
-from quantd._calibrate.passes import Pass, on_device, stop_at, stop_at_blocks
+from quantd._calibrate.passes import Pass, Weights, on_device, stop_at, stop_at_blocks
 from quantd._calibrate.solver import Solver
 from quantd._calibrate.text import Samples
+
+# Only so many tokens also go through the original model, for layers to be fitted to its outputs.
+_FITTED_TOKENS = 65536
 
 
 class Quality(NamedTuple):
@@ -30,6 +34,34 @@ class _Pair(NamedTuple):
     quantized: Pass
 
 
+class _Passes(NamedTuple):
+    paired: list[_Pair]
+    # The other samples that calibrate, in the quantized model.
+    alone: list[Pass]
+    held: list[_Pair]
+
+    def calibrating(self) -> list[Pass]:
+        return [pair.quantized for pair in self.paired] + self.alone
+
+
+def _outside(model: Any, blocks: list[torch.nn.Module]) -> list[torch.Tensor]:
+    inside = {id(one) for block in blocks for one in (*block.parameters(), *block.buffers())}
+    return [one for one in (*model.parameters(), *model.buffers()) if id(one) not in inside]
+
+
+def _home(
+    model: Any, outside: list[torch.Tensor], samples: Samples, device: torch.device
+) -> torch.device:
+    """A GPU also keeps what lies between the blocks, if that takes a third of it at most."""
+    if device.type != "cuda":
+        return torch.device("cpu")
+    config, lengths = model.config.get_text_config(), [len(one) for part in samples for one in part]
+    states = 3 * (sum(lengths) + _FITTED_TOKENS) * config.hidden_size * model.dtype.itemsize
+    logits = 16 * max(lengths) * config.vocab_size
+    need = states + logits + sum(one.nbytes for one in outside)
+    return device if 3 * need < torch.cuda.mem_get_info(device)[0] else torch.device("cpu")
+
+
 def _judge(held: list[_Pair], heads: tuple[Any, Any]) -> Quality:
     tokens, sums = 0, torch.zeros(3, dtype=torch.float64)
     for pair in held:
@@ -40,7 +72,7 @@ def _judge(held: list[_Pair], heads: tuple[Any, Any]) -> Quality:
         divergence = (p.exp() * (p - q)).where(p > -math.inf, 0)
         sums += torch.stack(
             [one.sum() for one in (divergence, -p.gather(1, following), -q.gather(1, following))]
-        )
+        ).cpu()
         tokens += len(following)
     means = sums / tokens
     return Quality(tokens, float(means[0]), *means[1:].exp().tolist())
@@ -48,71 +80,96 @@ def _judge(held: list[_Pair], heads: tuple[Any, Any]) -> Quality:
 
 class Walk:
     def __init__(
-        self, model: Any, plan: Plan, solver: Solver, folder: Folder, device: torch.device
+        self,
+        model: Any,
+        plan: Plan,
+        solver: Solver,
+        folder: Folder,
+        samples: Samples,
+        device: torch.device,
     ) -> None:
         self._model, self._plan, self._solver, self._folder = model, plan, solver, folder
-        self._device = device
+        self._samples, self._device = samples, device
         self.blocks = stop_at_blocks(model)
-        if device.type == "cpu":
-            inside = {id(one) for block in self.blocks for one in block.parameters()}
-            for parameter in model.parameters():
-                if id(parameter) not in inside and parameter.is_floating_point():
-                    parameter.data = parameter.data.float()
+        outside = _outside(model, self.blocks)
+        self._home = _home(model, outside, samples, device)
+        for one in outside:
+            wide = (
+                device.type == "cpu"
+                and isinstance(one, torch.nn.Parameter)
+                and one.is_floating_point()
+            )
+            one.data = one.data.to(self._home, torch.float32 if wide else None)
         # Only a GGUF file has it quantized.
         self._head = model.get_output_embeddings()
-        self._head_matrices = [] if self._head is None else plan.matrices_of(self._head)
+        weights = [] if self._head is None else self._head.parameters()
+        self._head_matrices = plan.matrices_of((one.data, one.data) for one in weights)
         if self._head_matrices:
             self._original_head = copy.deepcopy(self._head)
             stop_at(self._head)
 
-    def run(self, samples: Samples, report: Callable[[int, str], None]) -> Quality:
+    def run(self, report: Callable[[int, str], None]) -> Quality:
         """`report` is told of each block that is finished."""
-        with torch.no_grad(), contextlib.ExitStack() as stack:
+        with torch.no_grad(), contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as aside:
 
             def start(tokens: list[int]) -> Pass:
-                return stack.enter_context(contextlib.closing(Pass(self._model, tokens)))
+                one = Pass(self._model, tokens, self._home)
+                return stack.enter_context(contextlib.closing(one))
 
-            calibration, held = (
-                [_Pair(start(one), start(one)) for one in part] for part in samples
+            calibration, held = self._samples
+            step = math.ceil(sum(map(len, calibration)) / _FITTED_TOKENS)
+            passes = _Passes(
+                [_Pair(start(one), start(one)) for one in calibration[::step]],
+                [start(one) for i, one in enumerate(calibration) if i % step != 0],
+                [_Pair(start(one), start(one)) for one in held],
             )
             for number, block in enumerate(self.blocks):
-                with on_device(block, self._device):
-                    report(number, self._do_block(number, calibration, held))
+                with on_device(block, self._device) as weights:
+                    report(number, self._do_block(number, weights, passes, aside))
             if not self._head_matrices:
-                return _judge(held, (None, None))
-            self._do_head(calibration)
-            return _judge(held, (self._original_head, self._head))
+                return _judge(passes.held, (None, None))
+            self._do_head(passes.calibrating())
+            return _judge(passes.held, (self._original_head, self._head))
 
-    def _do_head(self, calibration: list[_Pair]) -> None:
+    def _do_head(self, calibration: list[Pass]) -> None:
         """It may be the embedding too, and so is not moved toward the original's outputs."""
         matrices, number = self._head_matrices, len(self.blocks)
-        parts = self._folder.load(number, {matrix.key for matrix in matrices})
-        if parts is None:
+        if self._folder.has(number):
+            parts = self._folder.load(number, {matrix.key for matrix in matrices})
+        else:
             moments = Moments(matrices[0].view)
-            for _, quantized in calibration:
+            for quantized in calibration:
                 moments.add(quantized.reach(self._head).args[0], None)
             parts = self._solver.quantize(matrices, lambda _: moments)
             self._folder.save(number, parts)
         self._solver.apply(matrices, parts)
 
-    def _do_block(self, number: int, calibration: list[_Pair], held: list[_Pair]) -> str:
-        block, device = self.blocks[number], self._device
-        matrices = self._plan.matrices_of(block)
-        parts = self._folder.load(number, {matrix.key for matrix in matrices})
-        resumed, inputs = parts is not None, Inputs(block)
-        for original, quantized in calibration:
+    def _watch(self, block: torch.nn.Module, passes: _Passes) -> Inputs:
+        inputs = Inputs(block)
+        for original, quantized in [*passes.paired, *((None, one) for one in passes.alone)]:
             with Recorder(inputs.storages) as expected:
-                original.run(block, device)
-            if not resumed:
-                with Recorder(inputs.storages) as seen:
-                    quantized.run(block, device)
-                inputs.add(seen, expected)
-        for original, _ in held:
-            original.run(block, device)
-        if parts is None:
-            parts = self._solver.quantize(matrices, inputs.of)
-            self._folder.save(number, parts)
-        self._solver.apply(matrices, parts)
-        for _, quantized in calibration + held:
-            quantized.run(block, device)
-        return f"{len(matrices)} matrices" + (", from an earlier run" if resumed else "")
+                if original is not None:
+                    original.run(block, self._device)
+            with Recorder(inputs.storages) as seen:
+                quantized.run(block, self._device)
+            inputs.add(seen, expected)
+        return inputs
+
+    def _do_block(self, number: int, weights: Weights, passes: _Passes, aside: Executor) -> str:
+        """The weights are hashed, and the result is saved, while the samples run."""
+        block, resumed = self.blocks[number], self._folder.has(number)
+        found = aside.submit(self._plan.matrices_of, weights)
+        for original, _ in passes.held + (passes.paired if resumed else []):
+            original.run(block, self._device)
+        if resumed:
+            parts = self._folder.load(number, {matrix.key for matrix in found.result()})
+        else:
+            inputs = self._watch(block, passes)
+            parts = self._solver.quantize(found.result(), inputs.of)
+        saved = None if resumed else aside.submit(self._folder.save, number, parts)
+        self._solver.apply(found.result(), parts)
+        for quantized in passes.calibrating() + [pair.quantized for pair in passes.held]:
+            quantized.run(block, self._device)
+        if saved is not None:
+            saved.result()
+        return f"{len(found.result())} matrices" + (", from an earlier run" if resumed else "")

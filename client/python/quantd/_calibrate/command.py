@@ -22,7 +22,7 @@ from quantd._calibrate.matrices import Plan
 from quantd._calibrate.solver import Solver
 
 # Raise it with any change to the folder's files, or to what is computed from them.
-_VERSION = 1
+_VERSION = 2
 # In nats. Above it, `verify` takes a model for broken.
 _POOR_KL = 1
 
@@ -96,7 +96,7 @@ def _calibrate(walk: Walk, samples: text.Samples) -> Quality:
     def report(number: int, what: str) -> None:
         _say(f"Block {number + 1} of {count}: {what}; {time.monotonic() - start:.0f} s so far")
 
-    quality = walk.run(samples, report)
+    quality = walk.run(report)
     if not math.isfinite(quality.kl_divergence):
         raise ValueError("the model's outputs are not finite, so nothing was written")
     return quality
@@ -104,7 +104,9 @@ def _calibrate(walk: Walk, samples: text.Samples) -> Quality:
 
 def _check_server(client: Client, address: str) -> None:
     if "gptq" not in client.info().methods:
-        raise ValueError(f"the server {address} lacks the method gptq; it needs --backend=cpu")
+        raise ValueError(
+            f"the server {address} lacks the method gptq: it is too old, or has GPUs and no cuBLAS"
+        )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -127,7 +129,7 @@ def run(arguments: argparse.Namespace) -> None:
             plan = Plan(planned["tensors"], _head_size(directory) if arguments.like else None)
             solver = Solver(client, arguments.signed_scales, plan.repeated)
             quality = _calibrate(
-                Walk(_load(directory, plan), plan, solver, folder, device), samples
+                Walk(_load(directory, plan), plan, solver, folder, samples, device), samples
             )
             if not solver.done:
                 raise ValueError(

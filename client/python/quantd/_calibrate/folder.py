@@ -72,10 +72,12 @@ class Folder:
     def write_output(self) -> None:
         self._convert()
 
-    def load(self, block: int, keys: set[str]) -> dict[str, torch.Tensor] | None:
-        """The parts of the matrices with these keys, if an earlier run has finished the block."""
-        if not (path := self._file(block)).exists():
-            return None
+    def has(self, block: int) -> bool:
+        return self._file(block).exists()
+
+    def load(self, block: int, keys: set[str]) -> dict[str, torch.Tensor]:
+        """The parts of the matrices with these keys, from an earlier run."""
+        path = self._file(block)
         try:
             parts = safetensors.torch.load(path.read_bytes())
         except safetensors.SafetensorError as error:

@@ -7,6 +7,7 @@ import torch
 
 _PRODUCTS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.Tensor.mm)
 _DAMPING = 0.05
+_STRIP = 2048
 # A block's layers are fitted at once, so each makes up for the same drift. If each did so in full,
 # the error would grow from block to block.
 _GAIN = 1 / 3
@@ -53,34 +54,66 @@ class Recorder(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _add_product(sums: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
+    """A GPU's tensor cores multiply 16-bit floats exactly, and sum in f32."""
+    if a.is_cuda and a.itemsize == 2:
+        torch.addmm(sums, a.T, b, out_dtype=torch.float32, out=sums)
+    else:
+        sums.addmm_(a.T.float(), b.float())
+
+
+def _rough_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if a.is_cuda:
+        return torch.mm(a.bfloat16(), b.bfloat16(), out_dtype=torch.float32)
+    return a.float() @ b.float()
+
+
 class Moments:
-    """Of one input X. Where the original model has X0 in its place, `drift` is X^T (X0 - X)."""
+    """Of one input X. The first tokens may come with X0, which the original model has instead."""
 
     def __init__(self, like: torch.Tensor) -> None:
-        self.hessian = like.new_zeros(like.shape[-1], like.shape[-1], dtype=torch.float32)
-        self.drift: torch.Tensor | None = None
+        # Only its lower triangle is kept up to date.
+        self._sums = like.new_zeros(like.shape[-1], like.shape[-1], dtype=torch.float32)
         self.tokens = 0
+        # X^T (X0 - X), and X^T X with its count as of the last token that had an X0.
+        self._drift: torch.Tensor | None = None
+        self._paired: tuple[torch.Tensor, int] | None = None
 
     def add(self, x: torch.Tensor, original: torch.Tensor | None) -> None:
-        x = x.reshape(-1, len(self.hessian)).float()
-        self.hessian.addmm_(x.T, x)
+        x = x.reshape(-1, len(self._sums))
+        if original is not None and self._paired is None:
+            self._drift = torch.zeros_like(self._sums) if self._drift is None else self._drift
+            _add_product(self._drift, x, original.reshape(x.shape) - x)
+        elif self._drift is not None and self._paired is None:
+            self._paired = self.hessian(), self.tokens
+        for top in range(0, len(self._sums), _STRIP):
+            end = top + _STRIP
+            _add_product(self._sums[top:end, :end], x[:, top:end], x[:, :end])
         self.tokens += len(x)
-        if original is not None:
-            self.drift = torch.zeros_like(self.hessian) if self.drift is None else self.drift
-            self.drift.addmm_(x.T, original.reshape(x.shape) - x)
+
+    def hessian(self) -> torch.Tensor:
+        return self._sums.tril().add_(self._sums.tril(-1).T)
+
+    def powers(self) -> torch.Tensor:
+        return self._sums.diagonal()
 
     def fitted(self, weights: list[torch.Tensor]) -> list[torch.Tensor]:
         """Moves the weights toward those that give, from X, what these gave from X0."""
-        if self.drift is None or not self.drift.any():
+        if self._drift is None or not self._drift.any():
             return weights
-        cols, powers = len(self.hessian), self.hessian.diagonal()
-        damped = self.hessian.clone()
-        damped.diagonal().add_(powers * cols / self.tokens + _DAMPING * powers.mean())
+        sums, tokens = self._paired or (self.hessian(), self.tokens)
+        damped, powers = sums.clone(), sums.diagonal()
+        damped.diagonal().add_(powers * len(sums) / tokens + _DAMPING * powers.mean())
         factor, failed = torch.linalg.cholesky_ex(damped)
         if failed:
             return weights
-        changes = (torch.cholesky_solve(self.drift @ w.float().T, factor).T for w in weights)
-        return [w + _GAIN * change for w, change in zip(weights, changes, strict=True)]
+        if sum(map(len, weights)) > len(sums):
+            drift = torch.cholesky_solve(self._drift, factor)
+            changes = (_rough_product(w, drift.T) for w in weights)
+        else:
+            drifts = (_rough_product(self._drift, w.T) for w in weights)
+            changes = (torch.cholesky_solve(drift, factor).T for drift in drifts)
+        return [w.add(change, alpha=_GAIN) for w, change in zip(weights, changes, strict=True)]
 
 
 class Inputs:
@@ -93,7 +126,7 @@ class Inputs:
         self._moments: dict[Site, Moments] = {}
 
     def add(self, seen: Recorder, original: Recorder) -> None:
-        """The two must have run on the same tokens."""
+        """The two must have run on the same tokens, unless the original has not run."""
         added: dict[int, Moments] = {}
         for site, inputs in seen.inputs.items():
             for x in inputs:

@@ -5,7 +5,7 @@ They are known by their values. A loader may rename them, join them or transpose
 
 import collections
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -56,23 +56,25 @@ class Plan:
         keys = collections.Counter(one["key"] for tensor in tensors for one in tensor["matrices"])
         self.repeated = {key for key, count in keys.items() if count > 1}
 
-    def matrices_of(self, block: torch.nn.Module) -> list[Matrix]:
+    def matrices_of(self, weights: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> list[Matrix]:
+        """Each of the weights comes with its values as they were loaded, which may be itself."""
         found: list[Matrix] = []
-        for parameter in block.parameters():
+        for parameter, loaded in weights:
             covered = 0
-            for views in _views(parameter.data):
+            for views, values in zip(_views(parameter), _views(loaded), strict=True):
                 if covered < parameter.numel():
-                    matrices = [matrix for view in views for matrix in self._match(view)]
+                    pairs = zip(views, values, strict=True)
+                    matrices = [matrix for pair in pairs for matrix in self._match(*pair)]
                     covered += sum(matrix.view.numel() for matrix in matrices)
                     found += matrices
         return found
 
-    def _match(self, view: torch.Tensor) -> Iterator[Matrix]:
+    def _match(self, view: torch.Tensor, loaded: torch.Tensor) -> Iterator[Matrix]:
         shape = tuple(view.shape)
         for name in sorted(self._dtypes.get(shape, ())):
             dtype = getattr(torch, name)
             for order in self._orders(len(view)):
-                rows = view if order is None else view[order]
+                rows = loaded if order is None else loaded[order]
                 values = rows.to(dtype).cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
                 if known := self._by_hash.get((hashlib.sha256(values).hexdigest(), shape)):
                     tensor, key = known

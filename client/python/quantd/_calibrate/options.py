@@ -33,7 +33,8 @@ def define(parser: argparse.ArgumentParser) -> None:
     add("--length", type=_positive, default=2048, help="tokens in each (default: %(default)s)")
     for name, (metavar, about) in _REPEATED.items():
         add(f"--{name}", metavar=metavar, action="append", default=[], help=about)
-    add("--signed-scales", action="store_true", help="let symmetric int4 have negative scales")
+    about = "whether symmetric int4 may have negative scales"
+    add("--signed-scales", action=argparse.BooleanOptionalAction, default=True, help=about)
     add("--force", action="store_true", help="write a model that no engine is known to load")
     add("--device", default="cpu", help="for the model's blocks (default: %(default)s)")
     add("--quantctl", metavar="PATH", default="quantctl", help="(default: found on the PATH)")
@@ -60,7 +61,8 @@ def _flags(arguments: argparse.Namespace, *names: str) -> list[str]:
 
 def recipe_flags(arguments: argparse.Namespace) -> list[str]:
     """Those for quantctl on which the output depends."""
-    return _flags(arguments, "scheme", *_REPEATED, "signed_scales")
+    signs = "--signed-scales" if arguments.signed_scales else "--no-signed-scales"
+    return [*_flags(arguments, "scheme", *_REPEATED), signs]
 
 
 def other_flags(arguments: argparse.Namespace) -> list[str]:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+# Each of a block's weights on the device, and as it was loaded.
+Weights = list[tuple[torch.Tensor, torch.Tensor]]
 _THREAD = threading.local()
 _DISORDER = "the model does not run each of its blocks once, in order"
 
@@ -22,7 +24,7 @@ class _Stop(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def _copied(value: Any, device: torch.device | str) -> Any:
+def _copied(value: Any, device: torch.device) -> Any:
     if type(value) in (tuple, list):
         return type(value)(_copied(one, device) for one in value)
     return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
@@ -33,10 +35,10 @@ class _Abandoned(BaseException):
 
 
 class Pass:
-    """It has a thread, which runs only while its owner waits."""
+    """It has a thread, which runs only while its owner waits. Between blocks it lies at `home`."""
 
-    def __init__(self, model: torch.nn.Module, tokens: list[int]) -> None:
-        self.tokens = torch.tensor([tokens])
+    def __init__(self, model: torch.nn.Module, tokens: list[int], home: torch.device) -> None:
+        self.tokens = torch.tensor([tokens], device=home)
         self._stops: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._outputs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._forward, args=[model], daemon=True)
@@ -48,7 +50,8 @@ class Pass:
         """Runs its next block, or the same one again. The last output counts."""
         stop = self.reach(block)
         kwargs = {name: _copied(value, device) for name, value in stop.kwargs.items()}
-        self._output = _copied(block.forward(*_copied(stop.args, device), **kwargs), "cpu")
+        output = block.forward(*_copied(stop.args, device), **kwargs)
+        self._output = _copied(output, self.tokens.device)
 
     def reach(self, block: torch.nn.Module) -> _Stop:
         if self._output is not None and self._stop.block is not block:
@@ -119,13 +122,16 @@ def stop_at_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 @contextlib.contextmanager
-def on_device(block: torch.nn.Module, device: torch.device) -> Iterator[None]:
+def on_device(block: torch.nn.Module, device: torch.device) -> Iterator[Weights]:
     """Gives the block weights of its own there, and frees them afterwards."""
+    loaded = [parameter.data for parameter in block.parameters()]
     for parameter in block.parameters():
         # Most CPUs multiply 16-bit floats slowly.
         wide = device.type == "cpu" and parameter.is_floating_point()
         parameter.data = parameter.data.to(device, torch.float32 if wide else None, copy=True)
     block.to(device)
-    yield
+    weights = [(one.data, old) for one, old in zip(block.parameters(), loaded, strict=True)]
+    yield weights
+    weights.clear()
     for parameter in block.parameters():
         parameter.data = parameter.new_zeros(()).expand(parameter.shape)

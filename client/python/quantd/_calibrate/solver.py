@@ -23,7 +23,7 @@ class Solver:
     def __init__(self, client: Client, signed_scales: bool, repeated: set[str]) -> None:
         """A `repeated` key stands for several matrices, which all get the first one's parts."""
         self._client = client
-        self._signed_scales = signed_scales or None
+        self._signed_scales = signed_scales
         self._repeated = repeated
         self._first: Parts = {}
         # The keys of the matrices that are quantized.
@@ -64,11 +64,11 @@ class Solver:
             return self._client.quantize_layers(
                 weights,
                 scheme,
-                hessian=moments.hessian,
+                hessian=moments.hessian(),
                 tokens=moments.tokens,
                 signed_scales=signed,
             )
-        importance = moments.hessian.diagonal() if moments else None
+        importance = moments.powers() if moments else None
         return [
             self._client.quantize(
                 w, scheme, method="search", importance=importance, signed_scales=signed
@@ -85,7 +85,8 @@ class Solver:
             )
         for matrix in matrices:
             dtype, shape = short_name(matrix.dtype, matrix.name), tuple(matrix.view.shape)
-            tensor = QuantizedTensor(matrix.scheme, dtype, shape, by_key[matrix.key])
+            near = {leaf: part.to(matrix.view.device) for leaf, part in by_key[matrix.key].items()}
+            tensor = QuantizedTensor(matrix.scheme, dtype, shape, near)
             matrix.view.copy_(matrix.as_viewed(self._client.dequantize(tensor)))
         self.done.update(by_key)
 
