@@ -27,6 +27,11 @@ class MethodPasses : public EncodePasses {
     });
   }
 
+  void Widen(DType dtype, const void* in, int64_t count, float* out) const {
+    Widen(dtype, in, 0, count, out, method::kAnyFinite);
+  }
+
+  // Reports what is beyond the limit too.
   void Widen(DType dtype, const void* in, int64_t first, int64_t end, float* out,
              float limit) const {
     threads().ParallelFor(end - first, kGrainValues, [&](int64_t from, int64_t to) HWY_ATTR {

@@ -6,21 +6,26 @@
 
 namespace quantd::cuda {
 
-// A ForEach body.
-struct WidenValue {
-  DType dtype;
-  const void* in;
-  int64_t first;
+// A ForEach body, for each octet. The output has room for a whole last one.
+template <class T>
+struct WidenOctet {
+  const T* in;
+  int64_t count;
   float* out;
-  float limit;
   Fault* fault;
 
-  __device__ void operator()(int64_t step) const {
-    const int64_t i = first + step;
-    const float x = format::LoadAs(dtype, in, i);
-    const bool sound = fabsf(x) <= limit;
-    if (!sound) fault->Report(Fault::Kind::kNotFinite, i);
-    out[i] = sound ? x : 0;
+  __device__ void operator()(int64_t octet) const {
+    const int64_t first = octet * 8;
+    const auto x = Octet<T>::Gather(in + first, count - first, in + first);
+    format::Vector<float, 8> wide;
+    int bad = 8;
+#pragma unroll
+    for (int i = 7; i >= 0; --i) {
+      wide.at[i] = format::IsFinite(x[i]) ? x[i] : 0;
+      bad = format::IsFinite(x[i]) ? bad : i;
+    }
+    if (bad < 8) fault->Report(Fault::Kind::kNotFinite, first + bad);
+    format::StoreAligned(out + first, wide);
   }
 };
 
@@ -62,8 +67,11 @@ class MethodPasses : public EncodePasses {
            static_cast<uint32_t>(across));
   }
 
-  void Widen(DType dtype, const void* in, int64_t first, int64_t end, float* out, float limit) {
-    ForEach(end - first, WidenValue{dtype, in, first, out, limit, fault()});
+  void Widen(DType dtype, const void* in, int64_t count, float* out) {
+    format::VisitFloat(dtype, [&]<class T>(T /*tag*/) {
+      ForEach(format::CeilDiv(count, 8),
+              WidenOctet<T>{static_cast<const T*>(in), count, out, fault()});
+    });
   }
 };
 

@@ -1,8 +1,8 @@
 // The method `search`, in a backend's passes. Besides those of format/codec.h, it calls:
 //
 //   ForEach(n, values, f)              as ForEach(n, f), where each f(i) handles so many values
-//   Widen(dtype, in, first, end, out, limit)   converts a run to f32, and reports a value that is
-//                                      NaN or beyond the limit, which then counts as 0
+//   Widen(dtype, in, n, out)           converts to f32, and reports a value that is not finite,
+//                                      which then counts as 0
 #pragma once
 
 #include <limits>
@@ -98,7 +98,7 @@ void Search(const void* given, const Importance& importance, bool signed_scales,
             const format::Matrix& out, Passes& passes) {
   const int64_t elements = out.storage.elements();
   auto* values = passes.template Scratch<float>(elements);
-  passes.Widen(out.dtype, given, 0, elements, values, kAnyFinite);
+  passes.Widen(out.dtype, given, elements, values);
   if (const auto* fp8 = std::get_if<Fp8>(&out.scheme)) {
     SearchFp8(*fp8, values, Weigh(importance, Fp8Stretches::kLength, passes), out, passes);
   } else if (HasShortBlocks(out.scheme)) {
@@ -130,12 +130,12 @@ GgmlProblem PoseGgml(const void* given, const Importance& importance, bool searc
   const int64_t elements = out.storage.elements();
   const int64_t cols = out.storage.cols;
   auto* values = passes.template Scratch<float>(elements);
-  passes.Widen(out.dtype, given, 0, elements, values, kAnyFinite);
+  passes.Widen(out.dtype, given, elements, values);
   const bool weighted = importance.weights != nullptr;
   // Both are taken either way, since a task that is only sized has no importance to point to.
   const float* relative = Weigh(importance, cols, passes).weights;
   auto* absolute = passes.template Scratch<float>(cols);
-  if (weighted) passes.Widen(importance.dtype, importance.weights, 0, cols, absolute, kAnyFinite);
+  if (weighted) passes.Widen(importance.dtype, importance.weights, cols, absolute);
   return {type,
           searches ? SearchRuleOf(type) : RuleOf(type, weighted),
           values,

@@ -147,6 +147,32 @@ __device__ __forceinline__ void Help(const Panel& panel, SweepShared& shared, in
   AwaitCopies<0>();
 }
 
+// With no branch, across which the assembler would not order the code.
+__device__ __forceinline__ void StoreByteIf(bool wanted, uint8_t* global, uint32_t byte) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u8 [%1], %2; }" ::"r"(wanted ? 1 : 0),
+      "l"(global), "r"(byte));
+}
+
+// What a solver needs for one place.
+struct PlaceInputs {
+  float value;
+  method::Level level;
+  int col;
+
+  __device__ __forceinline__ static PlaceInputs Load(const SweepShared& shared, int step, int i) {
+    const StepInputs& in = shared.inputs[step % 2];
+    const int row = threadIdx.x;
+    return {in.values[i][row],
+            {in.levels[0][i][row], in.levels[1][i][row], in.levels[2][i][row]},
+            shared.cols[step * kStep + i]};
+  }
+  __device__ __forceinline__ float inverse() const {
+    const bool zero = !(fabsf(level.scale) > 0x1p-126F);
+    return Reciprocal(zero ? 1 : level.scale) * (zero ? 0.0F : 1.0F);
+  }
+};
+
 // `pulls` has the next step's, and then this one's. Errors count in `unit`s, or 1 / `gain`.
 template <class Grid>
 __device__ __forceinline__ void Solve(const Grid& grid, const Panel& panel, SweepShared& shared,
@@ -159,33 +185,30 @@ __device__ __forceinline__ void Solve(const Grid& grid, const Panel& panel, Swee
     pulls[kStep + i] = pulls[i] + in.pulls[i][mine];
     pulls[i] = 0;
   }
-  float codes[kStep];
-  float errors[kStep];
-#pragma unroll
-  for (int i = kStep - 1; i >= 0; --i) {
-    const float value = in.values[i][mine];
-    const method::Level level{in.levels[0][i][mine], in.levels[1][i][mine], in.levels[2][i][mine]};
-    const float inverse = fabsf(level.scale) > 0x1p-126F ? Reciprocal(level.scale) : 0;
-    codes[i] = grid.Code(fmaf(pulls[kStep + i], unit, value), level, inverse);
-    errors[i] = (value - grid.Value(codes[i], level)) * gain;
-#pragma unroll
-    for (int later = kStep + i - 1; later >= 0; --later)
-      pulls[later] = fmaf(in.couplings[i][later], errors[i], pulls[later]);
-  }
   const int first = panel.first + step * kStep;
   const int64_t row = int64_t{blockIdx.x} * kSweepRows + mine;
-  format::F16* out = space.errors + first * space.rows + row;
+  const int stored = panel.final && row < panel.rows ? panel.cols - first : 0;
+  format::F16* out = space.errors + (first + kStep - 1) * space.rows + row;
+  PlaceInputs now = PlaceInputs::Load(shared, step, kStep - 1);
+  PlaceInputs next = PlaceInputs::Load(shared, step, kStep - 2);
+  float inverse = now.inverse();
 #pragma unroll
-  for (int i = 0; i < kStep; ++i, out += space.rows) {
-    const __half kept = __float2half_rn(format::Clamp(errors[i], -65504, 65504));
+  for (int i = kStep - 1; i >= 0; --i, out -= space.rows) {
+    const PlaceInputs later = PlaceInputs::Load(shared, step, max(i - 2, 0));
+    const auto couplings = format::LoadAligned<format::Vector<float, 2 * kStep>>(in.couplings[i]);
+    // Keeps these loads from sinking far into the chain.
+    __syncwarp();
+    const float code = grid.Code(fmaf(pulls[kStep + i], unit, now.value), now.level, inverse);
+    const float error = (now.value - grid.Value(code, now.level)) * gain;
+#pragma unroll
+    for (int k = kStep + i - 1; k >= 0; --k) pulls[k] = fmaf(couplings.at[k], error, pulls[k]);
+    const __half kept = __float2half_rn(format::Clamp(error, -65504, 65504));
     *out = {__half_as_ushort(kept)};
     if (step * kStep >= kFar) shared.errors[step * kStep - kFar + i][mine] = kept;
-  }
-  if (!panel.final || row >= panel.rows) return;
-#pragma unroll
-  for (int i = 0; i < kStep; ++i) {
-    if (first + i < panel.cols)
-      space.codes[shared.cols[step * kStep + i] * panel.rows + row] = grid.Stored(codes[i]);
+    StoreByteIf(i < stored, space.codes + now.col * panel.rows + row, grid.Stored(code));
+    now = next;
+    next = later;
+    inverse = now.inverse();
   }
 }
 

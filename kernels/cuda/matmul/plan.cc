@@ -72,10 +72,12 @@ bool PrefersNarrow(const Gpu& gpu, const ops::MatmulTask& task,
   if (!hopper) return dense.m <= 8;
   // Only the Hopper kernel has room for an 8-bit table without bank conflicts.
   if (dense.m > 4 || HasWideTable(task.weights)) return false;
-  // At 2 bits arithmetic sets the pace, and with so few rows the narrow kernel has less of it.
+  // In these arithmetic sets the pace, and with so few rows the narrow kernel has less of it.
+  const bool laborious =
+      hopper->packed.bits == 2 || GgmlTypeOf(task.weights.scheme) == GgmlType::kQ4_K;
   const int64_t blocks = hopper->packed.blocks * hopper->splits;
   const int64_t places = format::RoundUp(blocks, gpu.multiprocessors);
-  return hopper->packed.bits == 2 || hopper->splits > 2 || blocks * 5 < places * 3;
+  return laborious || hopper->splits > 2 || blocks * 5 < places * 3;
 }
 
 std::optional<MatmulPlan> BestHopperPlan(const Gpu& gpu, const ops::MatmulTask& task) {

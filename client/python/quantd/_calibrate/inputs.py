@@ -1,6 +1,7 @@
 """Sums what the method gptq needs to know of the inputs that a block multiplies by its weights."""
 
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -62,10 +63,15 @@ def _add_product(sums: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
         sums.addmm_(a.T.float(), b.float())
 
 
-def _rough_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    if a.is_cuda:
-        return torch.mm(a.bfloat16(), b.bfloat16(), out_dtype=torch.float32)
-    return a.float() @ b.float()
+@contextlib.contextmanager
+def _roughly(device: torch.device) -> Iterator[None]:
+    """Lets a GPU's tensor cores multiply f32, to 11 bits."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if device.type == "cuda" else before)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 class Moments:
@@ -107,13 +113,18 @@ class Moments:
         factor, failed = torch.linalg.cholesky_ex(damped)
         if failed:
             return weights
-        if sum(map(len, weights)) > len(sums):
-            drift = torch.cholesky_solve(self._drift, factor)
-            changes = (_rough_product(w, drift.T) for w in weights)
-        else:
-            drifts = (_rough_product(self._drift, w.T) for w in weights)
-            changes = (torch.cholesky_solve(drift, factor).T for drift in drifts)
-        return [w.add(change, alpha=_GAIN) for w, change in zip(weights, changes, strict=True)]
+
+        def solve(right: torch.Tensor) -> torch.Tensor:
+            halfway = torch.linalg.solve_triangular(factor, right, upper=False)
+            return torch.linalg.solve_triangular(factor.T, halfway, upper=True)
+
+        with _roughly(sums.device):
+            if sum(map(len, weights)) > len(sums):
+                drift = solve(self._drift)
+                changes = (w.float() @ drift.T for w in weights)
+            else:
+                changes = (solve(self._drift @ w.float().T).T for w in weights)
+            return [w.add(one, alpha=_GAIN) for w, one in zip(weights, changes, strict=True)]
 
 
 class Inputs:

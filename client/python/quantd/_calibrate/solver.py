@@ -49,7 +49,7 @@ class Solver:
             texts = [str(one.message) for one in caught if one.category is QuantdWarning]
             for matrix, tensor in zip(group, tensors, strict=True):
                 parts |= {
-                    f"{matrix.key}/{name}": matrix.as_stored(part.cpu().clone())
+                    f"{matrix.key}/{name}": matrix.as_stored(part.to("cpu", copy=True))
                     for name, part in tensor.parts.items()
                 }
                 for text in texts if moments else [_UNSEEN]:
