@@ -98,6 +98,6 @@ def test_the_widest_layer_fits_and_small_calls_go_on(local, sharing):
 def test_a_deadline_stops_a_solve_and_frees_its_memory(local, sharing):
     w, x = layer(64, 28672, 60000)
     used = local.info().devices[0]["memory_used_bytes"]
-    with pytest.raises(quantd.QuantdError, match="(?i)deadline"):
+    with pytest.raises(quantd.QuantdError, match=r"(?i)deadline"):
         local.quantize(w, "int4", method="gptq", activations=x, timeout=0.03)
     eventually(lambda: local.info().devices[0]["memory_used_bytes"] <= used)

@@ -64,6 +64,9 @@ def test_the_image_converts_a_model(buildah, stand_ins, folder, variant):
         gpus = {"80", "89", "90a", "100", "120"}
         assert set(re.findall(r"sm_(\w+)\.cubin", listed)) == gpus
         assert "sm_80.ptx" in listed
+        needed = run("ldd", files / "lib/libcublas.so.12")
+        assert f"libcublasLt.so.12 => {files}" in needed
+        assert "not found" not in needed
 
     work = folder / variant
     work.mkdir()
