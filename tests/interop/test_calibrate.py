@@ -41,13 +41,13 @@ def make(folder, model_type, **settings):
 
 def arguments(server, model, out, *more):
     fixed = [f"--server={server.address}", f"--quantctl={BIN / 'quantctl'}", f"--text={TEXT}"]
+    fixed.append("--device=cuda" if "--backend=cuda" in server.process.args else "--device=cpu")
     return ["calibrate", str(model), str(out), *fixed, "--samples=16", "--length=128", *more]
 
 
 @pytest.fixture
-def calibrate(server, monkeypatch, capfd, pytestconfig):
+def calibrate(server, monkeypatch, capfd):
     def run(model, out, *more, fails=False):
-        more = (f"--device={pytestconfig.getoption('backend')}", *more)
         capfd.readouterr()
         monkeypatch.setattr(sys, "argv", ["quantd", *arguments(server, model, out, *more)])
         with pytest.raises(SystemExit) as end:

@@ -34,12 +34,19 @@ class Site(NamedTuple):
         return alike and 0 <= other.offset - self.offset < self.size
 
 
-class Recorder(torch.overrides.TorchFunctionMode):
-    """Keeps each site's inputs. It sees products, not modules, and so also those of experts."""
+class _Enough(BaseException):
+    pass
 
-    def __init__(self, storages: Collection[int]) -> None:
+
+class Recorder(torch.overrides.TorchFunctionMode):
+    """Keeps each site's inputs. It sees products, not modules, and so also those of experts.
+
+    Once it has `enough` sites, it ends its `with` block, without their last product.
+    """
+
+    def __init__(self, storages: Collection[int], enough: int | None = None) -> None:
         super().__init__()
-        self._storages = storages
+        self._storages, self._enough = storages, enough
         self.inputs: dict[Site, list[torch.Tensor]] = {}
 
     def __torch_function__(
@@ -52,7 +59,13 @@ class Recorder(torch.overrides.TorchFunctionMode):
             site = Site.of(pair[1] if linear else pair[1].T)
             if site.storage in self._storages:
                 self.inputs.setdefault(site, []).append(pair[0])
+                if len(self.inputs) == self._enough:
+                    raise _Enough
         return func(*args, **(kwargs or {}))
+
+    def __exit__(self, kind: object, *rest: object) -> bool:
+        super().__exit__(kind, *rest)
+        return kind is _Enough
 
 
 def _add_product(sums: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
@@ -134,10 +147,16 @@ class Inputs:
         ranks = {one.untyped_storage().data_ptr(): one.ndim for one in block.parameters()}
         self.storages = ranks.keys()
         self._stacked = {storage for storage, rank in ranks.items() if rank > 2}
+        self._sizes = sum(one.numel() for one in block.parameters() if one.ndim > 1)
         self._moments: dict[Site, Moments] = {}
+        # The count of sites, once a sample has shown that they cover the weights, each just once.
+        self.sites: int | None = None
 
     def add(self, seen: Recorder, original: Recorder) -> None:
         """The two must have run on the same tokens, unless the original has not run."""
+        if not self._moments and all(len(inputs) == 1 for inputs in seen.inputs.values()):
+            covered = sum(site.size for site in seen.inputs) == self._sizes
+            self.sites = len(seen.inputs) if covered else None
         added: dict[int, Moments] = {}
         for site, inputs in seen.inputs.items():
             for x in inputs:
