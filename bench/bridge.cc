@@ -17,6 +17,8 @@ TensorInfo TensorOf(const json& entry) {
 Operation OperationOf(const json& request) {
   const QuantizedInfo info{format::ParseSpec(request.at("scheme").get<std::string>()),
                            TensorOf(request)};
+  if (request.contains("importance"))
+    return QuantizeOp{.info = info, .method = NearestMethod{TensorOf(request.at("importance"))}};
   if (request.at("op") == "quantize") return QuantizeOp{info};
   if (request.at("op") == "dequantize") return DequantizeOp{info};
   MatmulOp op{info, TensorOf(request.at("x"))};

@@ -89,8 +89,11 @@ class Kernel:
     ) -> None:
         request: dict[str, object] = {"op": op, "scheme": scheme, "dtype": _name_of(dtype)}
         request |= {"shape": list(shape), "bias": "bias" in inputs}
-        if "x" in inputs:
-            request["x"] = {"dtype": _name_of(inputs["x"].dtype), "shape": list(inputs["x"].shape)}
+        for name in inputs.keys() & {"x", "importance"}:
+            request[name] = {
+                "dtype": _name_of(inputs[name].dtype),
+                "shape": list(inputs[name].shape),
+            }
         self._library = _library()
         self._problem = ctypes.c_void_p(self._library.QuantdCreate(json.dumps(request).encode()))
         if not self._problem:

@@ -28,6 +28,12 @@ WRITABLE = (
     "int4",
     "int4:symmetric=false",
 )
+SHORT_BLOCKS = (
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4:recipe=ggml"),
+    *("mxfp4", "mxfp4:recipe=mlx", "mxfp8", "nvfp4", "nvfp4:amax=0.125", "nvfp4:recipe=mlx"),
+)
+# Their Quantize is bound by arithmetic.
+SEARCHED = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs")
 READ_ONLY = ("gptq", "awq", "int8_product:bias=f16")
 
 
@@ -76,3 +82,11 @@ def run(check: bool) -> Iterator[Record]:
         yield _measure("dequantize", scheme, values, quantize(scheme, values), check)
     for scheme in READ_ONLY:
         yield _measure("dequantize", scheme, floats, _random_parts(scheme), check)
+
+
+def short_blocks() -> Iterator[Record]:
+    floats = (torch.randn(SHAPE, device="cuda") * 0.02).half()
+    for scheme in SHORT_BLOCKS + SEARCHED:
+        if scheme not in SEARCHED:
+            yield _measure("quantize", scheme, floats, {"values": floats}, check=True)
+        yield _measure("dequantize", scheme, floats, quantize(scheme, floats), check=True)

@@ -92,13 +92,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=Path, default="build/bin")
     parser.add_argument("--peer", default="build/tools/llama/bin/llama-quantize")
+    parser.add_argument("--backend", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--mix", action="append", help="only these")
     parser.add_argument("--blocks", type=int, default=1)
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--json", type=Path, help="write the results here")
     arguments = parser.parse_args()
     server = [
         str(arguments.programs / "quantd"),
-        "--backend=cpu",
+        f"--backend={arguments.backend}",
         "--listen=127.0.0.1:0",
         "--metrics_listen=127.0.0.1:0",
     ]
@@ -109,10 +111,13 @@ def main() -> None:
     ):
         write_inputs(Path(folder), arguments.blocks)
         for mix, weighted in RUNS:
+            if arguments.mix and mix not in arguments.mix:
+                continue
             records.append(measure(arguments, address, Path(folder), mix, weighted))
             print(records[-1], flush=True)
     if arguments.json:
-        arguments.json.write_text(json.dumps({"llama_quantize": records}, indent=1) + "\n")
+        name = "llama_quantize" if arguments.backend == "cpu" else "llama_quantize_gpu"
+        arguments.json.write_text(json.dumps({name: records}, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,9 @@ class Weights:
         first = quantize(scheme, _random(shape, dtype, 0.02))
         self.size = size_of(first)
         self.dense = dequantize(scheme, dtype, shape, first)
-        self._copies = [
+        # The fast kernels do not round these weights to their type.
+        self._exact = dequantize(scheme, torch.float32, shape, first) if scheme == "nvfp4" else None
+        self.copies = [
             {name: part.clone() for name, part in first.items()}
             for _ in range(copies_for(self.size))
         ]
@@ -54,7 +56,7 @@ class Weights:
     def kernels(self, portable: bool = False, **inputs: torch.Tensor) -> list[Kernel]:
         return [
             Kernel("matmul", self.scheme, self.dtype, self.shape, parts | inputs, portable=portable)
-            for parts in self._copies
+            for parts in self.copies
         ]
 
     def measure(self, m: int, *, portable: bool = False) -> Record:
@@ -74,7 +76,10 @@ class Weights:
 
     def check(self, y: torch.Tensor, x: torch.Tensor) -> None:
         """Holds every element to the f32 product, within its own rounding and the sum's."""
-        exact = torch.mm(x, self.dense.T, out_dtype=torch.float32)
+        if self._exact is None:
+            exact = torch.mm(x, self.dense.T, out_dtype=torch.float32)
+        else:
+            exact = x.float() @ self._exact.T
         summing = 8 * x.shape[1] ** 0.5 * 2**-24
         norms = x.float().norm(dim=1)[:, None] * self.dense.float().norm(dim=1)
         bound = exact.abs() * torch.finfo(y.dtype).eps / 2 + norms * summing

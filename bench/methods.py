@@ -28,15 +28,16 @@ MODELS = {
     ],
 }
 WINDOW, WINDOWS, ROWS, FEW = 512, 32, 128, 256
+# With whether scales may be negative.
 SCHEMES = [
-    ("int4:group=64", False),
     ("int4:group=64", True),
-    ("int4:group=64,symmetric=false", False),
-    ("affine:bits=4,group=64", False),
-    ("affine:bits=3,group=64", False),
-    ("nf4", False),
-    ("fp8:scale=channel", False),
-    *((one, False) for one in ("nvfp4", "mxfp4", "q2_k", "q4_k", "iq4_xs")),
+    ("int4:group=64", False),
+    ("int4:group=64,symmetric=false", True),
+    ("affine:bits=4,group=64", True),
+    ("affine:bits=3,group=64", True),
+    ("nf4", True),
+    ("fp8:scale=channel", True),
+    *((one, True) for one in ("nvfp4", "mxfp4", "q2_k", "q4_k", "iq4_xs")),
 ]
 # They get the columns that fill blocks of 256. ggml's own rule for them takes importance.
 GGML = ("q2_k", "q4_k", "iq4_xs")

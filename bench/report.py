@@ -57,9 +57,9 @@ def _cells(results: Results) -> list[Results]:
     return list(cells.values())
 
 
-def codecs(results: Results) -> str:
+def codecs(results: Results, suite: str = "codecs") -> str:
     def cell(scheme: str, op: str) -> list[str]:
-        for record in results["codecs"]:
+        for record in results[suite]:
             if (record["scheme"], record["op"]) == (scheme, op):
                 peer = f"{record['peer_gbps']:,.0f} ({record['peer']})" if "peer" in record else ""
                 return [
@@ -68,8 +68,10 @@ def codecs(results: Results) -> str:
                 ]
         return ["", ""]
 
-    schemes = dict.fromkeys(record["scheme"] for record in results["codecs"])
+    schemes = dict.fromkeys(record["scheme"] for record in results[suite])
     rows = ([f"`{s}`", *cell(s, "quantize"), *cell(s, "dequantize")] for s in schemes)
+    if suite != "codecs":
+        return _table(["Scheme", "Quantize", "Dequantize"], ([r[0], r[1], r[3]] for r in rows))
     table = _table(["Scheme", "Quantize", "Peer", "Dequantize", "Peer"], rows)
     return f"{table}\n\nA device-to-device copy moves {results['copy_gbps']:,.0f} GB/s."
 
@@ -226,7 +228,7 @@ def layer_errors(records: list[dict[str, Any]]) -> str:
         (
             [
                 r["model"].partition("/")[2].partition("-")[0],
-                f"`{r['scheme']}`" + (", signed scales" if r["signed"] else ""),
+                f"`{r['scheme']}`" + ("" if r["signed"] else ", no signed scales"),
                 *(f"{r[way]:.2f}" if way in r else "" for way in ways),
             ]
             for r in records
@@ -250,6 +252,47 @@ def llama_quantize(records: list[dict[str, Any]]) -> str:
     )
 
 
+def gptq(records: list[dict[str, Any]]) -> str:
+    def row(r: Results) -> list[object]:
+        work = {"solve": "Solve, {n} × {k}", "hessian": "Hessian, K = {k}", "block": "A block"}
+        times = [f"{one:,.0f}" if one > 99 else f"{one:.3g}" for one in (r["ms"], r["peer_ms"])]
+        errors = f"{r['error']:.2f} / {r['peer_error']:.2f}" if "error" in r else ""
+        return [work[r["work"]].format(**r), *times, f"{r['peer_ms'] / r['ms']:.1f}×", errors]
+
+    head = ["Work", "quantd, ms", "llm-compressor, ms", "Speed-up", "Their errors, %"]
+    return _table(head, map(row, records))
+
+
+def ggml_matmuls(records: list[dict[str, Any]]) -> str:
+    def cell(r: Results) -> str:
+        affine = r["affine_us"] / r["affine_weight_bytes"]
+        return f"{r['us']:.1f} ({_times(r['us'] / r['weight_bytes'] / affine)})"
+
+    rows: dict[tuple[str, int], dict[str, str]] = {}
+    for r in records:
+        rows.setdefault((_shape(r), r["m"]), {})[f"`{r['scheme']}`"] = cell(r)
+    head = ["N × K", "M", *next(iter(rows.values()))]
+    return _table(head, ([*key, *cells.values()] for key, cells in rows.items()))
+
+
+def fp4_matmuls(records: list[dict[str, Any]]) -> str:
+    def cell(r: Results) -> str:
+        return " / ".join(_text(r[key]) for key in ("us", "humming_us", "marlin_us"))
+
+    rows: dict[tuple[str, int], list[str]] = {}
+    leads: dict[str, list[float]] = {}
+    for r in records:
+        rows.setdefault((_shape(r), r["m"]), []).append(cell(r))
+        best = min(r["humming_us"], r["marlin_us"])
+        leads.setdefault(f"`{r['scheme']}`", []).append(best / r["us"])
+    table = _table(["N × K", "M", *leads], ([*key, *cells] for key, cells in rows.items()))
+    means = "; ".join(
+        f"{name} {_times(statistics.geometric_mean(lead))}, and at worst {_times(min(lead))}"
+        for name, lead in leads.items()
+    )
+    return f"{table}\n\nSpeed over the better peer in each cell, by geometric mean: {means}."
+
+
 def offload(records: list[dict[str, Any]]) -> str:
     def row(r: Results) -> list[object]:
         own, other = r["ms"], r["baseline_ms"]
@@ -262,6 +305,7 @@ def tables(results: Results) -> dict[str, str]:
     nf4 = (record for record in results["four_bit"] if record["scheme"] == "nf4")
     return {
         "codecs": codecs(results),
+        "block_codecs": codecs(results, "block_codecs"),
         "four_bit": four_bit(results),
         "nf4": _against(nf4, "bitsandbytes_us", "bitsandbytes"),
         "other_formats": other_formats(results),
@@ -277,6 +321,14 @@ def tables(results: Results) -> dict[str, str]:
         "perplexity": perplexity(results["perplexity"]),
         "layer_errors": layer_errors(results["layer_errors"]),
         "llama_quantize": llama_quantize(results["llama_quantize"]),
+        "llama_quantize_gpu": llama_quantize(results["llama_quantize_gpu"]),
+        "gptq": gptq(results["gptq"]),
+        "searches": _table(
+            ["Type", "Plain", "With importance"],
+            ([f"`{r['scheme']}`", r["plain"], r["importance"]] for r in results["searches"]),
+        ),
+        "ggml_matmuls": ggml_matmuls(results["ggml_matmuls"]),
+        "fp4_matmuls": fp4_matmuls(results["fp4_matmuls"]),
         "offload": offload(results["offload"]),
         "method_times": _table(
             ["Method", "Scheme", "Seconds"],
@@ -316,7 +368,8 @@ def main() -> None:
     parser.add_argument("results", nargs="+", type=Path, help="together they must have every suite")
     results: Results = {}
     for path in parser.parse_args().results:
-        results |= json.loads(path.read_text())
+        # A key that is in several files, such as the copy's bandwidth, is the first one's.
+        results = json.loads(path.read_text()) | results
     for page in DOCS.glob("*.md"):
         text = page.read_text()
         for name, table in tables(results).items():

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import block_suite
 import codec_suite
 import cpu_suite
 import matmul_suite
@@ -22,7 +23,14 @@ GPU_SUITES: dict[str, Callable[[], Iterator[Record]]] = {
     "portable": matmul_suite.portable,
     "prepack": matmul_suite.prepack,
 }
-SUITES = GPU_SUITES | {"sweep": matmul_suite.sweep, "cpu": cpu_suite.run}
+# Together they are the suite "blocks".
+BLOCK_SUITES: dict[str, Callable[[], Iterator[Record]]] = {
+    "block_codecs": codec_suite.short_blocks,
+    "searches": block_suite.searches,
+    "ggml_matmuls": block_suite.ggml_matmuls,
+    "fp4_matmuls": block_suite.fp4_matmuls,
+}
+SUITES = GPU_SUITES | BLOCK_SUITES | {"sweep": matmul_suite.sweep, "cpu": cpu_suite.run}
 
 
 def _brief(record: Record) -> str:
@@ -39,9 +47,11 @@ def _cpu_name() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; by default the GPU's")
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; or blocks")
     parser.add_argument("--json", type=Path, help="write the results here")
     arguments = parser.parse_args()
+    if arguments.suites == ["blocks"]:
+        arguments.suites = list(BLOCK_SUITES)
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suites: {', '.join(unknown)}")
 

@@ -1,6 +1,6 @@
 """vLLM's GPU matmuls, on the parts that quantd writes.
 
-They come from an installed vLLM, or from its kernels' library alone if QUANTD_VLLM_KERNELS names it.
+They come from an installed vLLM, or from the library that QUANTD_VLLM_KERNELS names.
 """
 
 import functools
