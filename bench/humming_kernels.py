@@ -10,7 +10,6 @@ import torch
 from timing import Call, copies_for
 
 _FORMATS: dict[str, dict[str, object]] = {
-    "int4": {"dtype": "uint4", "group_size": 128},
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
     "nvfp4": {
         "dtype": "float4e2m1",

@@ -13,6 +13,13 @@ from timing import Record, copies_for, gpu_microseconds
 SHAPES = ((4096, 4096), (14336, 4096), (8192, 28672))
 BATCHES = (1, 16, 64, 256, 4096)
 AFFINE = "affine:bits=4,group=128"
+FOUR_BIT = (
+    (AFFINE, torch.float16),
+    (AFFINE, torch.bfloat16),
+    ("int4", torch.float16),
+    ("int4", torch.bfloat16),
+    ("nf4", torch.float16),
+)
 OTHER_FORMATS = (
     "affine:bits=2,group=128",
     "affine:bits=8,group=128",
@@ -83,19 +90,30 @@ class Weights:
             raise AssertionError(f"{self.scheme} {self.shape} M={x.shape[0]}: wrong result")
 
 
-def dense_microseconds(shape: Sequence[int], m: int) -> float:
+def _dense_microseconds(shape: Sequence[int], m: int) -> float:
     x = _random((m, shape[1]), torch.float16)
     y = x.new_empty((m, shape[0]))
     copies = [_random(shape, x.dtype, 0.02) for _ in range(copies_for(2 * shape[0] * shape[1]))]
     return gpu_microseconds([functools.partial(torch.mm, x, w.T, out=y) for w in copies])
 
 
-def nf4() -> Iterator[Record]:
+def four_bit() -> Iterator[Record]:
     for shape in SHAPES:
-        weights, peer = Weights("nf4", torch.float16, shape), peers.nf4_matmul(shape)
+        candidates = [Weights(scheme, dtype, shape) for scheme, dtype in FOUR_BIT]
+        rivals = peers.four_bit_matmuls(shape)
         for m in BATCHES:
-            times = {"bitsandbytes_us": gpu_microseconds(peer(m))} if peer else {}
-            yield weights.measure(m) | times
+            context: Record = {"dense_us": _dense_microseconds(shape, m)}
+            for name, calls_for in rivals.items():
+                if calls := calls_for(m):
+                    context[f"{name}_us"] = gpu_microseconds(calls)
+            for weights in candidates:
+                yield weights.measure(m) | context
+
+
+def portable() -> Iterator[Record]:
+    weights = Weights(AFFINE, torch.float16, SHAPES[1])
+    for m in BATCHES:
+        yield weights.measure(m, portable=True) | {"dense_us": _dense_microseconds(SHAPES[1], m)}
 
 
 def other_formats() -> Iterator[Record]:
@@ -103,6 +121,13 @@ def other_formats() -> Iterator[Record]:
         weights = Weights(scheme, torch.float16, SHAPES[-1])
         for m in (1, 16):
             yield weights.measure(m)
+
+
+def cliffs() -> Iterator[Record]:
+    for shape in CLIFF_SHAPES:
+        weights = Weights(AFFINE, torch.float16, shape)
+        for m in CLIFF_BATCHES:
+            yield weights.measure(m) | {"dense_us": _dense_microseconds(shape, m)}
 
 
 def prepack() -> Iterator[Record]:

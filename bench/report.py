@@ -19,12 +19,6 @@ VARIANTS = ((AFFINE, "f16"), (AFFINE, "bf16"), ("int4", "f16"), ("int4", "bf16")
 # For each byte of f16 in the bulk calls: 4 bits a value, and two f16 for each 64.
 BOTH_DIRECTIONS = 1 + (4 + 32 / 64) / 16
 PEERS = ("tinygemm", "gemlite", "bitsandbytes")
-# Marlin is not packaged. These are its times over dense f16's, from a separate run on an H100.
-MARLIN_OVER_DENSE = {
-    4096: {1: 10.6 / 16.2, 16: 10.9 / 16.4, 64: 23.8 / 15.5, 256: 28.5 / 19.5, 4096: 389 / 183},
-    14336: {1: 17.3 / 44.7, 16: 18.0 / 46.9, 64: 29.6 / 46.9, 256: 87.5 / 52.7, 4096: 1388 / 637},
-    8192: {1: 52.5 / 167, 16: 54.1 / 168, 64: 87.9 / 175, 256: 308 / 185, 4096: 5480 / 2506},
-}
 
 
 def _text(cell: object) -> str:
@@ -47,13 +41,11 @@ def _shape(record: Results) -> str:
 
 
 def _cells(results: Results) -> list[Results]:
-    """One entry for each shape and M, with our variants' times and Marlin's estimate."""
+    """One entry for each shape and M, with our variants' times."""
     cells: dict[tuple[int, int], Results] = {}
     for record in results["four_bit"]:
         cell = cells.setdefault((record["n"], record["m"]), record | {"ours": {}})
         cell["ours"][record["scheme"], record["dtype"]] = record["us"]
-        cell["marlin_us"] = cell["dense_us"] * MARLIN_OVER_DENSE[record["n"]][record["m"]]
-        cell["best_us"] = min(cell.get(f"{name}_us", float("inf")) for name in (*PEERS, "marlin"))
     return list(cells.values())
 
 
@@ -81,16 +73,10 @@ def four_bit(results: Results) -> str:
     head = ["N × K", "M", "affine f16", "affine bf16", "int4 f16", "int4 bf16", "dense f16"]
     rows = (
         [_shape(cell), cell["m"], *(cell["ours"][variant] for variant in VARIANTS)]
-        + [cell.get(f"{name}_us") for name in ("dense", "marlin", *PEERS)]
+        + [cell.get(f"{name}_us") for name in ("dense", *PEERS)]
         for cell in cells
     )
-    table = _table([*head, "Marlin (estimate)", "tinygemm", "GemLite", "bitsandbytes NF4"], rows)
-    means = (
-        statistics.geometric_mean(cell["best_us"] / cell["ours"][variant] for cell in cells)
-        for variant in VARIANTS
-    )
-    summary = "Over each row's fastest 4-bit peer, the four columns' geometric means are"
-    return f"{table}\n\n{summary} {', '.join(map(_times, means))}."
+    return _table([*head, "tinygemm", "GemLite", "bitsandbytes NF4"], rows)
 
 
 def _against(records: Iterable[Results], key: str, name: str) -> str:
@@ -341,16 +327,12 @@ def chart(results: Results, path: Path) -> None:
     cells = _cells(results)
     shapes = dict.fromkeys(map(_shape, cells))
     figure, axes = plt.subplots(1, len(shapes), figsize=(11, 3.4), sharey=True, layout="tight")
-    labels = {
-        "marlin": "Marlin (estimate)",
-        "gemlite": "GemLite",
-        "bitsandbytes": "bitsandbytes NF4",
-    }
+    labels = {"gemlite": "GemLite", "bitsandbytes": "bitsandbytes NF4"}
     for axis, shape in zip(axes, shapes, strict=True):
         mine = [cell for cell in cells if _shape(cell) == shape]
         ours = [cell["dense_us"] / cell["ours"][VARIANTS[0]] for cell in mine]
         axis.plot([cell["m"] for cell in mine], ours, "o-", linewidth=2.5, label="quantd")
-        for name in ("marlin", *PEERS):
+        for name in PEERS:
             timed = [cell for cell in mine if f"{name}_us" in cell]
             ratios = [cell["dense_us"] / cell[f"{name}_us"] for cell in timed]
             axis.plot([cell["m"] for cell in timed], ratios, ".--", label=labels.get(name, name))

@@ -1,4 +1,4 @@
-"""4-bit matmuls beside Humming, Marlin and Machete, in one type and with every result checked."""
+"""Matmuls on 4-bit floats beside Humming and Marlin, with every result checked."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -8,15 +8,8 @@ import peers
 import torch
 import vllm_kernels
 from humming_kernels import Humming, compile_all
-from matmul_suite import BATCHES, SHAPES, Weights, dense_microseconds
+from matmul_suite import BATCHES, SHAPES, Weights
 from timing import Call, Record, gpu_microseconds
-
-# The layers of Llama-8B and 70B, Qwen2-7B and Qwen3-4B.
-GRID_SHAPES = (
-    *((4096, 4096), (14336, 4096), (4096, 14336), (1024, 4096)),
-    *((3584, 18944), (6144, 2560), (28672, 8192), (8192, 28672)),
-)
-GRID_BATCHES = (1, 8, 16, 48, 64, 128, 256, 700, 4096)
 
 
 def _checked(calls: Sequence[Call], x: torch.Tensor, dense: torch.Tensor) -> float:
@@ -27,46 +20,26 @@ def _checked(calls: Sequence[Call], x: torch.Tensor, dense: torch.Tensor) -> flo
     return gpu_microseconds(calls)
 
 
-def _vllm_products(weights: Weights) -> dict[str, list[vllm_kernels.Product]]:
+def _marlins(weights: Weights) -> list[vllm_kernels.Product]:
     try:
-        vllm_kernels.operators()
+        return [vllm_kernels.marlin(weights.scheme, weights.dtype, one) for one in weights.copies]
     except ImportError as error:
-        print(f"Marlin and Machete are left out: {error}")
-        return {}
-    kernels = [vllm_kernels.marlin]
-    if weights.scheme == "int4" and torch.cuda.get_device_capability() == (9, 0):
-        kernels.append(vllm_kernels.machete)
-    return {
-        kernel.__name__: [kernel(weights.scheme, weights.dtype, parts) for parts in weights.copies]
-        for kernel in kernels
-    }
-
-
-def _cells(cases: list[Weights], batches: Sequence[int]) -> Iterator[tuple[Weights, int, Record]]:
-    hummings = {}
-    if peers.installed("humming"):
-        hummings = {weights: Humming(weights.scheme, weights.dense) for weights in cases}
-    compile_all(hummings.values(), batches)
-    for weights in cases:
-        products = _vllm_products(weights)
-        for m in batches:
-            record, x = weights.measure(m), weights.activations(m)
-            for name, copies in products.items():
-                calls = [functools.partial(product, x) for product in copies]
-                record[f"{name}_us"] = _checked(calls, x, weights.dense)
-            if humming := hummings.get(weights):
-                record["humming_us"] = _checked(humming.calls(x), x, humming.dense)
-            yield weights, m, record
-
-
-def four_bit() -> Iterator[Record]:
-    cases = [Weights("int4", torch.float16, shape) for shape in GRID_SHAPES]
-    for weights, m, record in _cells(cases, GRID_BATCHES):
-        record["portable_us"] = weights.measure(m, portable=True)["us"]
-        yield record | {"dense_us": dense_microseconds(weights.shape, m)}
+        print(f"Marlin is left out: {error}")
+        return []
 
 
 def fp4_matmuls() -> Iterator[Record]:
     cases = [Weights(one, torch.bfloat16, shape) for one in ("mxfp4", "nvfp4") for shape in SHAPES]
-    for _, _, record in _cells(cases, BATCHES):
-        yield record
+    hummings = {}
+    if peers.installed("humming"):
+        hummings = {weights: Humming(weights.scheme, weights.dense) for weights in cases}
+    compile_all(hummings.values(), BATCHES)
+    for weights in cases:
+        marlins = _marlins(weights)
+        for m in BATCHES:
+            record, x = weights.measure(m), weights.activations(m)
+            if calls := [functools.partial(marlin, x) for marlin in marlins]:
+                record["marlin_us"] = _checked(calls, x, weights.dense)
+            if humming := hummings.get(weights):
+                record["humming_us"] = _checked(humming.calls(x), x, humming.dense)
+            yield record

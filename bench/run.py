@@ -17,9 +17,11 @@ from timing import Record, copy_bandwidth
 
 GPU_SUITES: dict[str, Callable[[], Iterator[Record]]] = {
     "codecs": lambda: codec_suite.run(check=True),
-    "nf4": matmul_suite.nf4,
+    "four_bit": matmul_suite.four_bit,
     "other_formats": matmul_suite.other_formats,
     "w8a8": matmul_suite.w8a8,
+    "cliffs": matmul_suite.cliffs,
+    "portable": matmul_suite.portable,
     "prepack": matmul_suite.prepack,
 }
 # Together they are the suite "blocks".
@@ -29,8 +31,7 @@ BLOCK_SUITES: dict[str, Callable[[], Iterator[Record]]] = {
     "ggml_matmuls": block_suite.ggml_matmuls,
     "fp4_matmuls": rival_suite.fp4_matmuls,
 }
-SUITES = GPU_SUITES | BLOCK_SUITES
-SUITES |= {"four_bit": rival_suite.four_bit, "sweep": matmul_suite.sweep, "cpu": cpu_suite.run}
+SUITES = GPU_SUITES | BLOCK_SUITES | {"sweep": matmul_suite.sweep, "cpu": cpu_suite.run}
 
 
 def _brief(record: Record) -> str:
