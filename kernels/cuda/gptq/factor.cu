@@ -101,8 +101,8 @@ __global__ void __launch_bounds__(kSide* kSide, 2)
       const float entry = entries[i][j] * gain;
       const __half high = __float2half_rn(entry);
       if (i < kAcross ? block == 0 : !last)
-        factor[int64_t{col} * places + row_of(i)] = {high,
-                                                     __float2half_rn(entry - __half2float(high))};
+        factor[int64_t{col} * places + row_of(i)] =
+            __half2{high, __float2half_rn(entry - __half2float(high))};
     }
     if (block != 0 || top != first) continue;
     space.pivots[probe * places + col] = pivots[j];
