@@ -12,7 +12,7 @@ import torch
 from quantd._calibrate.folder import Folder
 from quantd._calibrate.inputs import Inputs, Moments, Recorder
 from quantd._calibrate.matrices import Plan
-from quantd._calibrate.passes import Pass, Weights, on_device, pin, stop_at, stop_at_blocks
+from quantd._calibrate.passes import Pass, Weights, on_device, stop_at, stop_at_blocks
 from quantd._calibrate.solver import Solver
 from quantd._calibrate.text import Samples
 
@@ -156,11 +156,9 @@ class Walk:
         return inputs
 
     def _do_block(self, number: int, weights: Weights, passes: _Passes, aside: Executor) -> str:
-        """Hashing, pinning and saving go on while the samples run."""
+        """The weights are hashed, and the result is saved, while the samples run."""
         block, resumed = self.blocks[number], self._folder.has(number)
         found = aside.submit(self._plan.matrices_of, weights)
-        following = self.blocks[number + 1 : number + 2] if self._device.type == "cuda" else []
-        chores = [aside.submit(pin, one) for one in following]
         for original, _ in passes.held + (passes.paired if resumed else []):
             original.run(block, self._device)
         if resumed:
@@ -168,10 +166,10 @@ class Walk:
         else:
             inputs = self._watch(block, passes)
             parts = self._solver.quantize(found.result(), inputs.of)
-            chores.append(aside.submit(self._folder.save, number, parts))
+        saved = None if resumed else aside.submit(self._folder.save, number, parts)
         self._solver.apply(found.result(), parts)
         for quantized in passes.calibrating() + [pair.quantized for pair in passes.held]:
             quantized.run(block, self._device)
-        for chore in chores:
-            chore.result()
+        if saved is not None:
+            saved.result()
         return f"{len(found.result())} matrices" + (", from an earlier run" if resumed else "")

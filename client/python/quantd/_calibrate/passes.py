@@ -121,13 +121,6 @@ def stop_at_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
     return blocks
 
 
-def pin(block: torch.nn.Module) -> None:
-    """Lets its weights go to a GPU several times as fast."""
-    for parameter in block.parameters():
-        if parameter.is_cpu and parameter.is_contiguous():
-            parameter.data = parameter.data.pin_memory()
-
-
 @contextlib.contextmanager
 def on_device(block: torch.nn.Module, device: torch.device) -> Iterator[Weights]:
     """Gives the block weights of its own there, and frees them afterwards."""
