@@ -1,4 +1,5 @@
 import importlib.util
+import signal
 
 import pytest
 from programs import Server, issue
@@ -8,6 +9,11 @@ import quantd
 
 def pytest_addoption(parser):
     parser.addoption("--backend", default="cpu", help="of the server that most tests share")
+
+
+def pytest_configure():
+    # A shell's background jobs ignore SIGINT. Children inherit that, but not a handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

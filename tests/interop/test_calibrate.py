@@ -1,6 +1,5 @@
 """`python -m quantd calibrate`, on tiny models of many families, judged in the real loaders."""
 
-import functools
 import math
 import re
 import shutil
@@ -138,9 +137,7 @@ def test_an_interrupted_run_goes_on_to_the_same_bytes(server, calibrate, tmp_pat
     out, work, whole = tmp_path / "out", tmp_path / "out.calibration", tmp_path / "whole"
     scheme = f"--scheme={ASYMMETRIC}"
     command = [sys.executable, "-m", "quantd", *arguments(server, model, out, scheme)]
-    # A shell's background jobs inherit an ignored SIGINT.
-    interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with Process(*command, cwd=ROOT / "client/python", preexec_fn=interruptible) as first:
+    with Process(*command, cwd=ROOT / "client/python") as first:
         eventually((work / "block-0001.safetensors").exists, 300)
         first.freeze()
         assert "another calibration" in calibrate(model, out, scheme, fails=True)

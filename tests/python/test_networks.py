@@ -1,6 +1,5 @@
 """Both clients against frozen replicas, slow links, proxies, names that come and go, and forks."""
 
-import functools
 import itertools
 import signal
 import subprocess
@@ -140,8 +139,7 @@ quantd.Client('{address}').dequantize(quantd.QuantizedTensor('nf4', 'f32', (1 <<
 def test_a_deadline_and_ctrl_c_end_any_call_to_a_frozen_server(call, form):
     with Server() as server:
         program = f"""
-import faulthandler, signal
-signal.signal(signal.SIGINT, signal.default_int_handler)
+import faulthandler
 faulthandler.dump_traceback_later(20, exit=True)
 with quantd.Client('{server.address}') as client:
     weights = client.put_weights(np.ones((2, 64), 'f'), 'nf4')
@@ -169,10 +167,7 @@ def test_quantctl_ends_with_input_in_a_frozen_servers_socket(tmp_path, end):
     save_file({"l.weight": np.ones((16384, 4096), np.float32)}, tmp_path / "in.safetensors")
     with Server() as server, slow_link(server.address, 100 << 20) as address:
         flags = ["--timeout=2"] if end == "timeout" else []
-        interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-        with Process(
-            *quantize_file(address, tmp_path, "out", *flags), preexec_fn=interruptible
-        ) as job:
+        with Process(*quantize_file(address, tmp_path, "out", *flags)) as job:
             job.wait_for(lambda: server.total('quantd_open_calls{rpc="Quantize"}') > 1)
             server.freeze()
             if end == "ctrl-c":
