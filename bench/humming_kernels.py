@@ -41,9 +41,7 @@ class Humming:
     def _configs(self, m: int) -> dict[str, str]:
         from humming.tune import get_heuristics_config
 
-        # Its table has an entry for each M below 8, and then for each multiple.
-        rows = m if m < 8 else m + -m % 8
-        tuning = get_heuristics_config(self._layer.humming_config, shape_m=rows, gemm_type="dense")
+        tuning = get_heuristics_config(self._layer.humming_config, shape_m=m, gemm_type="dense")
         return {"compute_config": '{"gemm_type": "dense"}', "tuning_config": json.dumps(tuning)}
 
     def compile(self, m: int) -> None:

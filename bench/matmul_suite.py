@@ -141,7 +141,7 @@ def w8a8() -> Iterator[Record]:
         weights = Weights("int8", torch.float16, (n, k))
         bias = _random((n,), torch.float16)
         for m in BATCHES[2:]:
-            x = quantize("int8", _random((m, k), torch.float16))
+            x = quantize("int8", weights.activations(m))
             kernels = weights.kernels(x=x["codes"], x_stats=x["stats"], bias=bias)
             codes = [kernel.inputs["codes"].T for kernel in kernels]
             stats = x["stats"][:, None] * kernels[0].inputs["stats"]
@@ -169,7 +169,7 @@ def _plans(m: int) -> Iterator[Plan]:
 
 
 def _time_plans(weights: Weights, m: int) -> dict[str, float]:
-    x = _random((m, weights.shape[1]), torch.float16)
+    x = weights.activations(m)
     if weights.scheme == "int8":
         parts = quantize("int8", x)
         kernels = weights.kernels(x=parts["codes"], x_stats=parts["stats"])
