@@ -139,8 +139,9 @@ class Buffer(NamedTuple):
 
 def check_part(buffer: Buffer, role: str, name: str, dtype: str, shape: Shape) -> None:
     """Checks the type, which a server cannot see, and the size."""
-    # Libraries keep codes as whichever integers they have.
-    fits = buffer.dtype == dtype or (name == "codes" and buffer.dtype[0] in "ui")
+    # Libraries keep codes as whichever integers they have, and NumPy has no FP8.
+    raw = name == "codes" or dtype == "f8_e4m3"
+    fits = buffer.dtype == dtype or (raw and buffer.dtype[0] in "ui")
     if not fits or buffer.data.nbytes != size_of(dtype, shape):
         raise InvalidArgumentError(
             f"{role} is {buffer.dtype} {list(buffer.shape)}, but should be {dtype} {list(shape)}"
