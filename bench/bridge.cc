@@ -1,7 +1,6 @@
 #include "bench/bridge.h"
 
 #include <iostream>
-#include <nlohmann/json.hpp>
 
 #include "kernels/cpu/kernels.h"
 
@@ -10,18 +9,14 @@ namespace {
 
 using nlohmann::json;
 
-TensorInfo TensorOf(const json& entry) {
-  return {DTypeNamed(entry.at("dtype").get<std::string>()), entry.at("shape").get<Shape>()};
-}
-
 Operation OperationOf(const json& request) {
-  const QuantizedInfo info{format::ParseSpec(request.at("scheme").get<std::string>()),
-                           TensorOf(request)};
+  const QuantizedInfo info = QuantizedOf(request);
   if (request.contains("importance"))
     return QuantizeOp{.info = info, .method = NearestMethod{TensorOf(request.at("importance"))}};
   if (request.at("op") == "quantize") return QuantizeOp{info};
   if (request.at("op") == "dequantize") return DequantizeOp{info};
-  MatmulOp op{info, TensorOf(request.at("x"))};
+  MatmulOp op{info, TensorOf(request.at("x")), request.at("transpose").get<bool>()};
+  if (request.at("fp8").get<bool>()) op.activations = DType::kF8E4M3;
   if (request.value("bias", false)) op.bias = info.tensor.dtype;
   return op;
 }
@@ -37,8 +32,23 @@ json ToJson(const std::vector<Part>& parts) {
 
 }  // namespace
 
+TensorInfo TensorOf(const json& entry) {
+  return {DTypeNamed(entry.at("dtype").get<std::string>()), entry.at("shape").get<Shape>()};
+}
+
+QuantizedInfo QuantizedOf(const json& entry) {
+  return {format::ParseSpec(entry.at("scheme").get<std::string>()), TensorOf(entry)};
+}
+
+json Described(const server::Program& program) {
+  const Signature signature = program.operands().signature();
+  return {{"inputs", ToJson(signature.inputs)},
+          {"outputs", ToJson(signature.outputs)},
+          {"constants", program.constants()}};
+}
+
 server::Memory MemoryOf(const Problem& problem, const Buffers& buffers) {
-  server::Memory memory{{}, nullptr, buffers.constants, buffers.workspace, buffers.scratch};
+  server::Memory memory{{}, buffers.weights, buffers.constants, buffers.workspace, buffers.scratch};
   const auto bind = [&](const std::vector<ops::Operand>& operands, void* const* addresses) {
     for (const ops::Operand& operand : operands)
       memory.operands.Set(operand.part.name, *addresses++);
@@ -54,11 +64,7 @@ extern "C" {
 Problem* QuantdCreate(const char* request) {
   try {
     const server::Program program(OperationOf(json::parse(request)));
-    const Signature signature = program.operands().signature();
-    const json description = {{"inputs", ToJson(signature.inputs)},
-                              {"outputs", ToJson(signature.outputs)},
-                              {"constants", program.constants()}};
-    return new Problem{program, description.dump()};
+    return new Problem{program, Described(program).dump()};
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return nullptr;

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <nlohmann/json.hpp>
 
 #include "server/runtime/program.h"
 
@@ -11,6 +13,8 @@ struct Problem {
   server::Program program;
   // The operands and the constants, as JSON.
   std::string description;
+  // Only of a block.
+  std::shared_ptr<const server::WeightsLayout> weights = {};
 
   // The whole operation.
   ops::Piece piece() const { return {0, program.operands().units}; }
@@ -25,7 +29,13 @@ struct Buffers {
   void* workspace;
   void* scratch;
   format::Fault* fault;
+  uint8_t* weights;
 };
+
+// Of a request's "dtype" and "shape", and of those with its "scheme".
+TensorInfo TensorOf(const nlohmann::json& entry);
+QuantizedInfo QuantizedOf(const nlohmann::json& entry);
+nlohmann::json Described(const server::Program& program);
 
 server::Memory MemoryOf(const Problem& problem, const Buffers& buffers);
 

@@ -1,12 +1,14 @@
 """Runs the server's kernels on PyTorch tensors, through libquantd_bench.so."""
 
 import ctypes
+import enum
 import functools
 import json
 import os
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 
@@ -25,28 +27,22 @@ DTYPES = {
 Parts = dict[str, torch.Tensor]
 
 
-class NoSuchPlanError(Exception):
-    """The tile and split that were asked for do not fit the problem."""
+class Phase(enum.IntEnum):
+    """Which of a matmul's kernels run. The product reads what the staging of `x` last left."""
+
+    ALL = 0
+    STAGING = 1
+    PRODUCT = 2
 
 
-class Plan(ctypes.Structure):
-    """Overrides the server's choice of matmul kernel; all zeros leaves it alone."""
-
-    _fields_ = (
-        ("portable", ctypes.c_bool),
-        ("narrow", ctypes.c_bool),
-        ("tokens", ctypes.c_int),
-        ("splits", ctypes.c_int),
-    )
-
-    def __str__(self) -> str:
-        return f"{'narrow ' if self.narrow else ''}{self.tokens}x{self.splits}"
+class _Override(ctypes.Structure):
+    _fields_ = (("portable", ctypes.c_bool), ("phase", ctypes.c_uint8), ("plan", ctypes.c_int))
 
 
 class _Buffers(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_void_p)
-        for name in ("inputs", "outputs", "constants", "workspace", "scratch", "fault")
+        for name in ("inputs", "outputs", "constants", "workspace", "scratch", "fault", "weights")
     )
 
 
@@ -54,16 +50,31 @@ class _Buffers(ctypes.Structure):
 def _library() -> ctypes.CDLL:
     default = Path(__file__).parents[1] / "build/bin/libquantd_bench.so"
     library = ctypes.CDLL(os.environ.get("QUANTD_BENCH_LIBRARY", str(default)))
-    library.QuantdCreate.restype = ctypes.c_void_p
-    library.QuantdDescribe.restype = ctypes.c_char_p
-    for name in ("QuantdCpuScratchBytes", "QuantdCudaScratchBytes", "QuantdCudaWorkspaceBytes"):
-        if hasattr(library, name):
-            getattr(library, name).restype = ctypes.c_int64
+    results = {
+        ctypes.c_void_p: ("QuantdCreate", "QuantdCudaCreateExperts"),
+        ctypes.c_char_p: ("QuantdDescribe", "QuantdCudaPlans"),
+        ctypes.c_int64: (
+            *("QuantdCpuScratchBytes", "QuantdCudaScratchBytes", "QuantdCudaWorkspaceBytes"),
+        ),
+    }
+    for result, names in results.items():
+        for name in names:
+            if hasattr(library, name):
+                getattr(library, name).restype = result
     return library
 
 
-def _name_of(dtype: torch.dtype) -> str:
+@functools.cache
+def _scratch(device: torch.device, bits: int) -> torch.Tensor:
+    return torch.empty(1 << bits, dtype=torch.uint8, device=device)
+
+
+def name_of(dtype: torch.dtype) -> str:
     return next(name for name, known in DTYPES.items() if known == dtype)
+
+
+def _info(dtype: torch.dtype, shape: Sequence[int]) -> dict[str, object]:
+    return {"dtype": name_of(dtype), "shape": list(shape)}
 
 
 def _stream() -> ctypes.c_void_p:
@@ -74,8 +85,81 @@ def _pointers(parts: Parts) -> ctypes.Array[ctypes.c_void_p]:
     return (ctypes.c_void_p * len(parts))(*(part.data_ptr() for part in parts.values()))
 
 
-class Kernel:
+class _Program:
     """One operation bound to its inputs, on their device. Calling it fills `outputs`."""
+
+    def __init__(
+        self, create: str, request: object, inputs: Mapping[str, torch.Tensor], portable: bool
+    ) -> None:
+        self._library = _library()
+        self._problem = ctypes.c_void_p(
+            getattr(self._library, create)(json.dumps(request).encode())
+        )
+        if not self._problem:
+            raise ValueError(f"not a valid operation: {request}")
+        weakref.finalize(self, self._library.QuantdDestroy, self._problem)
+        self._described = described = json.loads(self._library.QuantdDescribe(self._problem))
+
+        self._device = next(iter(inputs.values())).device
+        self.inputs: Parts = {part["name"]: inputs[part["name"]] for part in described["inputs"]}
+        self._buffers = _Buffers()
+        self._input_pointers = _pointers(self.inputs)
+        self._buffers.inputs = ctypes.addressof(self._input_pointers)
+        self.renew_outputs()
+        for output in self.outputs.values():
+            output.view(torch.uint8).fill_(0xFF)
+        self._override = _Override(portable)
+        self._kept: dict[str, torch.Tensor] = {}
+        self._keep("constants", torch.tensor(described["constants"], dtype=torch.uint8))
+        self._keep("fault", torch.zeros(1, dtype=torch.int64))
+        self.use_plan(-1)
+
+    def __call__(self, phase: Phase = Phase.ALL) -> Parts:
+        if self._device.type == "cpu":
+            self._library.QuantdCpuRun(self._problem, ctypes.byref(self._buffers))
+        else:
+            self._override.phase = phase
+            self._launch("QuantdCudaRun", ctypes.byref(self._override))
+        return self.outputs
+
+    def renew_outputs(self, shared: Parts | None = None) -> None:
+        """Allocates the outputs afresh, or takes another program's."""
+        empty = functools.partial(torch.empty, device=self._device)
+        self.outputs: Parts = shared or {
+            part["name"]: empty(part["shape"], dtype=DTYPES[part["dtype"]])
+            for part in self._described["outputs"]
+        }
+        self._output_pointers = _pointers(self.outputs)
+        self._buffers.outputs = ctypes.addressof(self._output_pointers)
+
+    def use_plan(self, index: int) -> None:
+        """Takes one of a matmul's `plans`, or with -1 the planner's choice."""
+        self._override.plan = index
+        if self._device.type == "cpu":
+            size = self._library.QuantdCpuScratchBytes(self._problem)
+        else:
+            size = self._library.QuantdCudaScratchBytes(self._problem, ctypes.byref(self._override))
+        self._keep("scratch", _scratch(self._device, size.bit_length()))
+
+    def prepack(self) -> None:
+        """Repeats the repacking of the weights, which the constructor has done once."""
+        self._launch("QuantdCudaSetup")
+
+    def _launch(self, name: str, *arguments: object) -> None:
+        function = getattr(self._library, name)
+        if error := function(self._problem, ctypes.byref(self._buffers), *arguments, _stream()):
+            raise RuntimeError(f"CUDA error {error}")
+
+    def _allocate(self, name: str, size: int) -> None:
+        self._keep(name, torch.empty(size, dtype=torch.uint8, device=self._device))
+
+    def _keep(self, name: str, tensor: torch.Tensor) -> None:
+        self._kept[name] = tensor.to(self._device)
+        setattr(self._buffers, name, self._kept[name].data_ptr())
+
+
+class Kernel(_Program):
+    """Quantize, Dequantize or QuantizedMatmul. With `fp8`, a matmul quantizes its `x`."""
 
     def __init__(
         self,
@@ -86,91 +170,70 @@ class Kernel:
         inputs: Mapping[str, torch.Tensor],
         *,
         portable: bool = False,
+        transpose: bool = True,
+        fp8: bool = False,
     ) -> None:
-        request: dict[str, object] = {"op": op, "scheme": scheme, "dtype": _name_of(dtype)}
-        request |= {"shape": list(shape), "bias": "bias" in inputs}
+        request = {"op": op, "scheme": scheme, "bias": "bias" in inputs} | _info(dtype, shape)
+        request |= {"transpose": transpose, "fp8": fp8}
         for name in inputs.keys() & {"x", "importance"}:
-            request[name] = {
-                "dtype": _name_of(inputs[name].dtype),
-                "shape": list(inputs[name].shape),
-            }
-        self._library = _library()
-        self._problem = ctypes.c_void_p(self._library.QuantdCreate(json.dumps(request).encode()))
-        if not self._problem:
-            raise ValueError(f"not a valid operation: {request}")
-        weakref.finalize(self, self._library.QuantdDestroy, self._problem)
-        described = json.loads(self._library.QuantdDescribe(self._problem))
-
-        self._device = next(iter(inputs.values())).device
-        self.inputs: Parts = {part["name"]: inputs[part["name"]] for part in described["inputs"]}
-        self._output_specs = described["outputs"]
-        self._buffers = _Buffers()
-        self._input_pointers = _pointers(self.inputs)
-        self._buffers.inputs = ctypes.addressof(self._input_pointers)
-        self.renew_outputs()
-        for output in self.outputs.values():
-            output.view(torch.uint8).fill_(0xFF)
-        self.plan = Plan(portable=portable)
-        self._portable = portable
-        self._kept: list[object] = []
-        constants = torch.tensor(described["constants"], dtype=torch.uint8)
-        self._buffers.constants = self._keep(constants)
-        self._buffers.fault = self._keep(torch.zeros(1, dtype=torch.int64))
-        self._reserve()
-
-    def __call__(self, plan: Plan | None = None) -> Parts:
-        """Runs once, and leaves in `self.plan` the matmul plan that ran."""
-        if self._device.type == "cpu":
-            self._call("QuantdCpuRun")
-            return self.outputs
-        self.plan = Plan(self._portable) if plan is None else Plan.from_buffer_copy(plan)
-        self._check(self._call("QuantdCudaRun", ctypes.byref(self.plan), _stream()))
-        return self.outputs
-
-    def renew_outputs(self) -> None:
-        """Allocates the outputs afresh."""
-        empty = functools.partial(torch.empty, device=self._device)
-        self.outputs: Parts = {
-            part["name"]: empty(part["shape"], dtype=DTYPES[part["dtype"]])
-            for part in self._output_specs
-        }
-        self._output_pointers = _pointers(self.outputs)
-        self._buffers.outputs = ctypes.addressof(self._output_pointers)
-
-    def prepack(self) -> None:
-        """Repeats the repacking of a matmul's weights, which the constructor has done once."""
-        self._check(self._call("QuantdCudaSetup", _stream()))
-
-    def _reserve(self) -> None:
-        if self._device.type == "cpu":
-            self._buffers.scratch = self._allocate(
-                self._library.QuantdCpuScratchBytes(self._problem)
-            )
-            return
-        scratch = self._library.QuantdCudaScratchBytes(self._problem, ctypes.byref(self.plan))
-        self._buffers.scratch = self._allocate(scratch)
-        if workspace := self._library.QuantdCudaWorkspaceBytes(self._problem):
-            self._buffers.workspace = self._allocate(workspace)
+            request[name] = _info(inputs[name].dtype, inputs[name].shape)
+        super().__init__("QuantdCreate", request, inputs, portable)
+        if self._device.type != "cpu" and (
+            size := self._library.QuantdCudaWorkspaceBytes(self._problem)
+        ):
+            self._allocate("workspace", size)
             self.prepack()
 
-    def _call(self, name: str, *arguments: object) -> int:
-        function = getattr(self._library, name)
-        return int(function(self._problem, ctypes.byref(self._buffers), *arguments))
+    @property
+    def plan(self) -> str:
+        """The name of the planner's choice for a matmul."""
+        return str(self._planning()["chosen"])
 
-    @staticmethod
-    def _check(error: int) -> None:
-        if error == -1:
-            raise NoSuchPlanError
-        if error != 0:
-            raise RuntimeError(f"CUDA error {error}")
+    @property
+    def plans(self) -> dict[str, float]:
+        """All that it chooses from, and what it expects each to cost."""
+        return dict(self._planning()["all"])
 
-    def _allocate(self, size: int) -> int:
-        return self._keep(torch.empty(size, dtype=torch.uint8, device=self._device))
+    def _planning(self) -> Any:
+        return json.loads(
+            self._library.QuantdCudaPlans(self._problem, ctypes.byref(self._override))
+        )
 
-    def _keep(self, tensor: torch.Tensor) -> int:
-        tensor = tensor.to(self._device)
-        self._kept.append(tensor)
-        return int(tensor.data_ptr())
+
+class Experts(_Program):
+    """A layer of gated experts on the GPU. It needs `put` or `share` before it is called."""
+
+    def __init__(
+        self, scheme: str, count: int, inner: int, inputs: Parts, *, portable: bool = False
+    ) -> None:
+        x = inputs["x"]
+        shapes = ((inner, x.shape[1]), (inner, x.shape[1]), (x.shape[1], inner))
+        request = {
+            "layers": [{"scheme": scheme} | _info(x.dtype, shape) for shape in shapes],
+            "count": count,
+            "x": _info(x.dtype, x.shape),
+            "top_k": inputs["experts"].shape[1],
+        }
+        super().__init__("QuantdCudaCreateExperts", request, inputs, portable)
+
+    def put(self, layers: Sequence[Parts]) -> Self:
+        """Takes the gate, up and down layers of each expert in turn."""
+        self._allocate("weights", self._described["bytes"])
+        self._allocate("workspace", self._library.QuantdCudaWorkspaceBytes(self._problem))
+        offset, tables = self._described["tables"]
+        self._kept["weights"][offset:][: len(tables)] = torch.tensor(tables, dtype=torch.uint8)
+        for name, (kept, offset) in self._described["items"].items():
+            layer, part = name.split(".")
+            data = layers[int(layer)][part].flatten().view(torch.uint8)
+            self._kept["weights" if kept else "workspace"][offset:][: len(data)] = data
+        self.prepack()
+        return self
+
+    def share(self, other: Self) -> Self:
+        """Runs on the weights that `other` has put, and writes to its outputs."""
+        self._keep("weights", other._kept["weights"])
+        self.renew_outputs(other.outputs)
+        return self
 
 
 def quantize(scheme: str, values: torch.Tensor) -> Parts:

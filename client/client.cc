@@ -86,7 +86,8 @@ absl::StatusOr<Tensor> Client::Dequantize(const QuantizedView& tensor,
 
 absl::StatusOr<Tensor> Client::Matmul(const QuantizedView& weights, const TensorView& x,
                                       const MatmulOptions& options, const CallOptions& call) const {
-  MatmulOp op{weights.info, x.info, options.transpose, std::nullopt, options.output};
+  MatmulOp op{weights.info, x.info,         options.transpose,
+              std::nullopt, options.output, options.activations};
   std::map<std::string, ByteView> inputs = weights.parts;
   inputs["x"] = x.data;
   inputs["x_stats"] = options.x_stats;

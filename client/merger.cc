@@ -60,7 +60,8 @@ Merger::Group Merger::TakeAlike(const Matmul& first) {
   std::erase_if(queue_, [&](const std::shared_ptr<Waiter>& waiter) {
     const Matmul& other = waiter->matmul;
     if (other.connection != first.connection || other.x.info.dtype != first.x.info.dtype ||
-        other.output != first.output || bytes + BytesOf(other) > kMostBytes) {
+        other.output != first.output || other.activations != first.activations ||
+        bytes + BytesOf(other) > kMostBytes) {
       return false;
     }
     bytes += BytesOf(other);

@@ -26,6 +26,7 @@ class Merger {
     DType output;
     MutableByteView y;
     absl::Time deadline;
+    std::optional<DType> activations = {};
   };
   using Send = std::function<absl::StatusOr<Summary>(const Matmul&)>;
 

@@ -67,7 +67,8 @@ ResidentMatmulOp OpFor(const TensorInfo& x, const ResidentMatmulOptions& options
           .x = x,
           .bias = options.bias ? std::optional(options.bias->info.dtype) : std::nullopt,
           .output = options.output,
-          .reproducible = options.reproducible};
+          .reproducible = options.reproducible,
+          .activations = options.activations};
 }
 
 template <class Op>
@@ -120,8 +121,8 @@ template <class Op>
 absl::StatusOr<Summary> SendMerged(Connection& connection, Resident& weights, const Op& op,
                                    const Signature& signature, ByteView x, MutableByteView y,
                                    const CallOptions& call) {
-  const Merger::Matmul own{
-      &connection, {op.x, x}, ResultPart(signature).tensor.dtype, y, call.deadline};
+  Merger::Matmul own{&connection, {op.x, x}, ResultPart(signature).tensor.dtype, y, call.deadline};
+  if constexpr (requires { op.activations; }) own.activations = op.activations;
   return weights.merger.Run(own, [&](const Merger::Matmul& matmul) {
     if (&matmul == &own)
       return Send(connection, weights, op, signature, {{"x", x}}, {{"y", y}}, call);

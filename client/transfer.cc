@@ -88,6 +88,10 @@ absl::Status Receiver::Accept(grpc::ByteBuffer& message) {
       return absl::UnimplementedError(
           absl::StrCat("the server is too old for the method ", std::string(Name(method))));
     }
+    if (ActivationsOf(segment_.request) &&
+        reply_.header().activations() == v1::DATA_TYPE_UNSPECIFIED) {
+      return absl::UnimplementedError("the server is too old to quantize activations");
+    }
     for (const Stretch& output : segment_.outputs) {
       const auto& parts = reply_.header().parts();
       const auto same = [&](const v1::PartInfo& part) { return part.name() == output.part->name; };

@@ -33,4 +33,11 @@ inline const Method& MethodOf(const Request& request) {
   return operation != nullptr ? ops::MethodOf(*operation) : method::AllMethods().front();
 }
 
+inline std::optional<DType> ActivationsOf(const Request& request) {
+  if (const auto* resident = std::get_if<ResidentMatmulOp>(&request.op))
+    return resident->activations;
+  const auto* operation = std::get_if<Operation>(&request.op);
+  return operation != nullptr ? ops::ActivationsOf(*operation) : std::nullopt;
+}
+
 }  // namespace quantd

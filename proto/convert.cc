@@ -203,7 +203,8 @@ Request RequestOf(const v1::MatmulHeader& header) {
           "handle is set, so weights and transpose must not be: PutWeights gave those");
   return {ResidentMatmulOp{
       header.handle(), TensorOf(header.x(), "x"), OptionalType(header.bias(), "bias"),
-      OptionalType(header.output(), "output"), header.reproducible(), header.report_missing()}};
+      OptionalType(header.output(), "output"), header.reproducible(), header.report_missing(),
+      OptionalType(header.activations(), "activations")}};
 }
 
 Request RequestOf(const v1::BlockInfo& message) {
@@ -290,6 +291,7 @@ void ToProto(const ResidentMatmulOp& op, v1::MatmulHeader& header) {
   header.set_output(NumberOf(op.output));
   header.set_reproducible(op.reproducible);
   header.set_report_missing(op.report_missing);
+  header.set_activations(NumberOf(op.activations));
 }
 
 void ToProto(const PutBlockOp& op, v1::BlockInfo& message) {

@@ -57,6 +57,7 @@ struct MatmulArgs {
   std::optional<float> threshold;
   std::optional<Scheme> scheme;
   std::optional<DType> dtype;
+  std::optional<DType> activations;
 };
 absl::Status Matmul(const Server& server, const MatmulArgs& args);
 

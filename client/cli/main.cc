@@ -237,6 +237,12 @@ void Define(CLI::App& command, MatmulArgs& args) {
       "With int8 weights, the activations' outlier threshold");
   AddScheme(command, args.scheme, kHintHelp);
   AddDType(command, args.dtype, "The type of y");
+  command
+      .add_option_function<std::string>(
+          "--activations",
+          [&args](const std::string& /*text*/) { args.activations = DType::kF8E4M3; },
+          "Quantize each row of X first")
+      ->check(CLI::IsMember({"fp8"}, CLI::ignore_case));
 }
 
 void Define(CLI::App& command, BenchArgs& args) {

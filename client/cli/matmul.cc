@@ -54,7 +54,8 @@ absl::Status Matmul(const Server& server, const MatmulArgs& args) {
                           Choose(x_file.tensors, wanted, args.x, "tensor", "--input"));
   QUANTD_ASSIGN_OR_RETURN(const TensorView x, x_file.View(x_name));
 
-  MatmulOp op{weights.view.info, x.info, args.transpose, std::nullopt, args.dtype};
+  MatmulOp op{weights.view.info, x.info,     args.transpose,
+              std::nullopt,      args.dtype, args.activations};
   std::map<std::string, ByteView> inputs = weights.view.parts;
   inputs["x"] = x.data;
   if (!args.bias.empty()) {

@@ -35,6 +35,7 @@ class Product:
         bias: int,
         output: int,
         reproducible: bool,
+        activations: int,
         /,
     ) -> None: ...
     @property

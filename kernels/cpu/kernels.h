@@ -17,10 +17,8 @@ struct Context {
 
 class Sizer : public ops::Sizer {
  public:
-  bool HasBlocks() const override { return true; }
   int64_t ScratchBytes(const ops::Task& task) const override;
-  int64_t PackedBytes(const format::Matrix& /*weights*/, bool /*transpose*/,
-                      DType /*x*/) const override {
+  int64_t PackedBytes(const format::Matrix& /*weights*/, bool /*transpose*/) const override {
     return 0;
   }
   method::GptqPlan PlanGptq(const method::GptqProblem& problem) const override;

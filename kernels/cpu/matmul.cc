@@ -11,9 +11,9 @@
 #include "kernels/cpu/encode_inl.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/nibbles_inl.h"
-#include "kernels/method/search.h"
+#include "kernels/ops/codec_scratch.h"
+#include "kernels/ops/fp8_rows.h"
 #include "kernels/ops/int8_layer.h"
-#include "kernels/ops/passes.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quantd::cpu::HWY_NAMESPACE {
@@ -136,12 +136,26 @@ void WidenAll(const T* in, int64_t count, float* out, ThreadPool& threads) {
   });
 }
 
+void RoundRowToFp8(std::span<float> row) {
+  float amax = 0;
+  for (const float x : row) amax = format::IsFinite(x) ? std::max(amax, fabsf(x)) : INFINITY;
+  const ops::Fp8Row fp8(amax);
+  for (float& x : row)
+    x = format::IsFinite(amax) ? format::DecodeE4M3(fp8.Encode(x)) * fp8.scale : NAN;
+}
+
 void FloatMatmul(const ops::MatmulTask& task, EncodePasses& passes) {
   const ops::Dense& dense = task.dense;
   auto* x = passes.Scratch<float>(dense.m * dense.k);
   format::VisitFloat(dense.x_dtype, [&]<class T>(T /*tag*/) {
     WidenAll(static_cast<const T*>(dense.x), dense.m * dense.k, x, passes.threads());
   });
+  if (task.fp8_rows) {
+    passes.threads().ParallelFor(dense.m, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row)
+        RoundRowToFp8({x + row * dense.k, x + (row + 1) * dense.k});
+    });
+  }
   if (task.transpose && MultiplyNibbles(task, x, passes.threads())) return;
   RunReader read;
   format::VisitDecoder(task.weights, [&]<class T>(const auto& decoder, T /*tag*/) {
@@ -168,15 +182,47 @@ HWY_INLINE int64_t Int8Dot(const int8_t* a, const int8_t* b, int64_t depth) {
   return total;
 }
 
+// Returns the outlier columns.
+template <class Passes>
+const int64_t* QuantizeActivations(const ops::MatmulTask& task, ops::Int8Layer& layer,
+                                   Passes& passes) {
+  const ops::Dense& dense = task.dense;
+  if (dense.x_dtype == DType::kI8) return nullptr;
+  const format::Format<Int8> scheme{std::get<Int8>(task.weights.scheme)};
+  const format::F16* halves = ops::HalvesOf(task, passes);
+  auto* codes = passes.template Scratch<int8_t>(dense.m * dense.k);
+  auto* stats = passes.template Scratch<float>(dense.m);
+  auto* outliers = scheme.threshold > 0 ? passes.template Scratch<int64_t>(dense.k) : nullptr;
+  scheme.Quantize(halves, format::Storage{dense.m, dense.k, {codes, stats, outliers}}, passes);
+  layer.x_codes = codes;
+  layer.x_stats = stats;
+  return outliers;
+}
+
+// `outliers` are up to K columns, ended by a negative one.
+void AddOutliers(const ops::Int8Layer& layer, const int64_t* outliers, int64_t row, int64_t col) {
+  const ops::Dense& dense = layer.dense;
+  float sum = 0;
+  for (int64_t i = 0; i < dense.k && outliers[i] >= 0; ++i) {
+    sum = fmaf(format::LoadAs(dense.x_dtype, dense.x, row * dense.k + outliers[i]),
+               layer.OutlierWeight(col, outliers[i]), sum);
+  }
+  const int64_t at = row * dense.n + col;
+  format::StoreAs(dense.y_dtype, dense.y, at, format::LoadAs(dense.y_dtype, dense.y, at) + sum);
+}
+
 void Int8Matmul(const ops::MatmulTask& task, EncodePasses& passes) {
-  const ops::Int8Layer layer = ops::PrepareInt8Layer(task, passes);
+  ops::Int8Layer layer(task);
+  const int64_t* outliers = QuantizeActivations(task, layer, passes);
   if (passes.fault()->any()) return;
   const ops::Dense& dense = task.dense;
+  const bool has_outliers = outliers != nullptr && dense.k > 0 && outliers[0] >= 0;
   passes.threads().ParallelFor(dense.n, 16, [&](int64_t begin, int64_t end) HWY_ATTR {
     for (int64_t row = 0; row < dense.m; ++row) {
       for (int64_t col = begin; col < end; ++col) {
         layer(row, col,
               Int8Dot(layer.x_codes + row * dense.k, layer.w_codes + col * dense.k, dense.k));
+        if (has_outliers) AddOutliers(layer, outliers, row, col);
       }
     }
   });
@@ -207,17 +253,11 @@ void Run(const ops::MatmulTask& task, const Context& context) {
 int64_t Sizer::ScratchBytes(const ops::Task& task) const {
   if (const auto* experts = std::get_if<ops::ExpertsTask>(&task)) return ScratchBytesOf(*experts);
   format::DryPasses passes;
-  if (const auto* quantize = std::get_if<ops::QuantizeTask>(&task)) {
-    ops::RunQuantize(*quantize, passes);
-  } else if (const auto* search = std::get_if<ops::SearchTask>(&task)) {
-    method::Search(search->values, search->importance, search->signed_scales, search->out, passes);
-  } else if (const auto* ggml = std::get_if<ops::GgmlTask>(&task)) {
-    method::PoseGgml(ggml->values, ggml->importance, ggml->searches, ggml->out, passes);
-  } else if (const auto* compare = std::get_if<ops::CompareTask>(&task)) {
-    ops::RunCompare(*compare, passes);
-  } else if (const auto* matmul = std::get_if<ops::MatmulTask>(&task)) {
+  ops::TakeCodecScratch(task, passes);
+  if (const auto* matmul = std::get_if<ops::MatmulTask>(&task)) {
     if (ops::IsInt8Layer(*matmul)) {
-      ops::PrepareInt8Layer(*matmul, passes);
+      ops::Int8Layer layer(*matmul);
+      HWY_STATIC_DISPATCH(QuantizeActivations)(*matmul, layer, passes);
     } else {
       passes.Scratch<float>(matmul->dense.m * matmul->dense.k);
     }

@@ -1,16 +1,19 @@
 set(portable_sources
-  copy.cu dequantize.cu ggml.cu gptq/factor.cu gptq/hessian.cu gptq/solve.cu gptq/sweep.cu
-  matmul/dispatch.cu matmul/f32.cu matmul/general.cu matmul/int8.cu matmul/narrow.cu
-  matmul/packed.cu matmul/prepack.cu quantize.cu search.cu)
+  blocks.cu copy.cu dequantize.cu ggml.cu gptq/factor.cu gptq/hessian.cu gptq/solve.cu gptq/sweep.cu
+  gpu.cu matmul/backward.cu matmul/dispatch.cu matmul/int8.cu matmul/narrow.cu matmul/outliers.cu
+  matmul/plain.cu matmul/portable_bf16.cu matmul/portable_f16.cu matmul/portable_f32.cu
+  matmul/prepack.cu matmul/prepack_any.cu matmul/stage.cu matmul/unpack.cu nest.cu quantize.cu search.cu)
 set(hopper_sources
-  matmul/hopper_bf16.cu matmul/hopper_f16.cu matmul/hopper_int8.cu matmul/tensor_map.cu)
+  matmul/hopper_bf16.cu matmul/hopper_f16.cu matmul/hopper_f32.cu matmul/hopper_fp8.cu
+  matmul/hopper_int8.cu matmul/tensor_map.cu)
 if(NOT 90 IN_LIST QUANTD_GPUS)
   set(hopper_sources "")
   list(APPEND portable_sources matmul/no_hopper.cu)
 endif()
 
 add_library(quantd_cuda_kernels
-  blas.cc gptq/workspace.cc matmul/plan.cc ${portable_sources} ${hopper_sources})
+  blas.cc experts_plan.cc gptq/workspace.cc matmul/cost.cc matmul/layout.cc matmul/plan.cc sizer.cc
+  ${portable_sources} ${hopper_sources})
 quantd_headers(quantd_cuda_kernels *.h *.cuh gptq/*.h gptq/*.cuh matmul/*.h matmul/*.cuh)
 target_link_libraries(quantd_cuda_kernels PUBLIC quantd_ops CUDA::cudart_static PRIVATE quantd_passes)
 

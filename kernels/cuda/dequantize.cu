@@ -235,6 +235,7 @@ class DecodePasses : public Launcher {
 }  // namespace
 
 cudaError_t Run(const ops::DequantizeTask& task, const Context& context) {
+  if (task.packed) return Unpack(task, context);
   DecodePasses passes(context);
   ops::RunDequantize(task, passes);
   return passes.error();

@@ -6,7 +6,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/micro_encoder.cuh"
 #include "kernels/cuda/octet.cuh"
-#include "kernels/format/codebook.h"
+#include "kernels/format/schemes/blockwise.h"
 
 namespace quantd::cuda {
 
@@ -179,6 +179,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     LongSpansKernel(const Encoder global_encoder, const T* __restrict__ values, SpanGrid grid,
                     int64_t first_span, int staged, Fault* fault) {
   extern __shared__ uint4 shared[];
+  AwaitEarlierKernels();
   const Encoder encoder = WithSharedCodebook(global_encoder);
   const int64_t span = first_span + blockIdx.x;
   const int64_t first = span * grid.span;
@@ -312,7 +313,7 @@ class EncodePasses : public Launcher {
       for (; done < grid.count(); done += INT32_MAX) {
         Launch(LongSpansKernel<Encoder, T>,
                {std::min<int64_t>(grid.count() - done, INT32_MAX), threads,
-                staged * static_cast<int>(sizeof(T))},
+                staged * static_cast<int>(sizeof(T)), 1, true},
                encoder, values, grid, done, staged, fault());
       }
     }
@@ -327,6 +328,10 @@ class EncodePasses : public Launcher {
       Spans(FixedMicroEncoder<T, 4, true, kMlx>{{}, scales}, values, grid);
     });
   }
+
+  // Encodes scales less their offset, which is `given` or else their mean, and stores that too.
+  void Nest(const format::BlockwiseEncoder<8, false>& encoder, const float* scales,
+            const SpanGrid& grid, std::optional<float> given, float* offset);
 
   template <class Encoder, class T>
   void Squares(const Encoder& encoder, const T* values, int64_t rows, int64_t cols,

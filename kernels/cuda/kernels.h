@@ -19,11 +19,24 @@ struct Gpu {
   int multiprocessors = 0;
   // The most that one block may use.
   int shared_bytes = 0;
-  // Whether to use the kernels that need sm_90a. Clear it to force the portable ones.
+  // Whether to use the kernels that need sm_90a.
   bool hopper = false;
   // On Hopper, how many clusters of each size run at once. A cluster lies within one group of
   // multiprocessors, so the larger sizes leave some idle.
   std::array<int, kMaxCluster + 1> clusters = {};
+  // Whether a kernel may start while the one ahead of it ends.
+  bool overlaps = false;
+  // Of device memory, at its peak.
+  double bytes_per_clock = 1700;
+  // The clocks between two mma.m16n8k16 with f32 sums, on a quarter of a multiprocessor.
+  double mma_clocks = 6.4;
+
+  // The same GPU, kept to what all the others have.
+  Gpu Portable() const {
+    Gpu gpu = *this;
+    gpu.hopper = gpu.overlaps = false;
+    return gpu;
+  }
 };
 
 // Describes the current device. Fails if the kernels cannot run on it.
@@ -48,7 +61,8 @@ class Sizer : public ops::Sizer {
     return std::holds_alternative<GptqMethod>(method) ? Blas::Lack() : "";
   }
   int64_t ScratchBytes(const ops::Task& task) const override;
-  int64_t PackedBytes(const format::Matrix& weights, bool transpose, DType x) const override;
+  int64_t PackedBytes(const format::Matrix& weights, bool transpose) const override;
+  bool PacksWhole(const format::Matrix& weights) const override;
   method::GptqPlan PlanGptq(const method::GptqProblem& problem) const override;
 
  private:
@@ -63,13 +77,10 @@ cudaError_t Run(const ops::CompareTask& task, const Context& context);
 cudaError_t Run(const ops::SearchTask& task, const Context& context);
 cudaError_t Run(const ops::GgmlTask& task, const Context& context);
 cudaError_t Run(const ops::GptqTask& task, const Context& context);
-// There are no kernels for these, as the Sizer says.
-inline cudaError_t Run(const ops::ActivateTask& /*task*/, const Context& /*context*/) {
-  return cudaErrorNotSupported;
-}
-inline cudaError_t Run(const ops::ExpertsTask& /*task*/, const Context& /*context*/) {
-  return cudaErrorNotSupported;
-}
+cudaError_t Run(const ops::ActivateTask& task, const Context& context);
+cudaError_t Run(const ops::ExpertsTask& task, const Context& context);
+// Of a task whose weights are `packed`.
+cudaError_t Unpack(const ops::DequantizeTask& task, const Context& context);
 
 inline cudaError_t Run(const std::vector<ops::Task>& tasks, const Context& context) {
   for (const ops::Task& task : tasks) {

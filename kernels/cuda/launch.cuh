@@ -17,6 +17,7 @@ __device__ __forceinline__ int64_t GlobalThread() {
 
 template <class F>
 __global__ void __launch_bounds__(kBlockThreads) ForEachKernel(int64_t count, const F body) {
+  AwaitEarlierKernels();
   if (GlobalThread() < count) body(GlobalThread());
 }
 
@@ -33,6 +34,8 @@ struct LaunchShape {
   int shared_bytes = 0;
   // Blocks in a cluster; only Hopper kernels set it.
   int cluster = 1;
+  // For a kernel that calls AwaitEarlierKernels.
+  bool overlaps = false;
 };
 
 class Launcher : public format::ScratchArena {
@@ -60,19 +63,27 @@ class Launcher : public format::ScratchArena {
         Note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
       }
     }
-    cudaLaunchAttribute cluster = ClusterOf(shape.cluster);
-    const cudaLaunchConfig_t config{dim3(shape.blocks),
-                                    dim3(shape.threads),
-                                    static_cast<size_t>(shape.shared_bytes),
-                                    context_.stream,
-                                    &cluster,
-                                    shape.cluster > 1 ? 1U : 0U};
+    cudaLaunchAttribute attributes[2] = {};
+    unsigned count = 0;
+    if (shape.cluster > 1) attributes[count++] = ClusterOf(shape.cluster);
+    if (shape.overlaps && gpu().overlaps) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    const cudaLaunchConfig_t config{
+        dim3(shape.blocks), dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
+        context_.stream,    attributes,          count};
     Note(cudaLaunchKernelEx(&config, kernel, args...));
+  }
+
+  void Clear(void* bytes, int64_t count) {
+    if (error_ == cudaSuccess) Note(cudaMemsetAsync(bytes, 0, count, context_.stream));
   }
 
   template <class F>
   void ForEach(int64_t count, const F& body) {
-    Launch(ForEachKernel<F>, {format::CeilDiv(count, kBlockThreads)}, count, body);
+    Launch(ForEachKernel<F>, {.blocks = format::CeilDiv(count, kBlockThreads), .overlaps = true},
+           count, body);
   }
 
  private:

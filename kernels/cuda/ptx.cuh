@@ -52,6 +52,14 @@ __device__ __forceinline__ void AwaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// A kernel whose launch `overlaps` may start before the one ahead of it has ended. Until it has
+// called this, it may only prefetch. The next kernel may then start likewise.
+__device__ __forceinline__ void AwaitEarlierKernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Starts to bring a value into L2.
 __device__ __forceinline__ void Prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
@@ -111,8 +119,8 @@ __device__ __forceinline__ uint32_t Blend(uint32_t a, uint32_t b, uint32_t mask)
   return out;
 }
 
-// Four of the eight bytes, by the low nibbles of `selector`, which must be below 8. __byte_perm
-// would spend an instruction to make sure of that.
+// Four of the eight bytes, by the low nibbles of `selector`. With its fourth bit, a nibble fills
+// the byte with its sign. __byte_perm would spend an instruction to clear those bits.
 __device__ __forceinline__ uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t out = 0;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selector));

@@ -21,6 +21,8 @@
 //   Decode(decoder, rows, cols, out)   writes every decoded value
 //   fault()                            where to report bad input
 //
+// A backend may also have Nest, which does the work of several passes in no more scratch.
+//
 // An *encoder* derives from EncoderDefaults and has:
 //
 //   kBits                              width of a code; 0 only measures
@@ -53,7 +55,7 @@ struct Format;
 inline constexpr int64_t kSquareSide = 128;
 
 // The arithmetic by which a GPU's fastest matmuls turn a code and one word of parameters into a
-// value. Each has an unpacker in kernels/cuda/matmul. With kNone, the general kernel serves.
+// value. Each has an unpacker in kernels/cuda/matmul. With kNone, the values are packed.
 enum class Unpacking : uint8_t {
   kNone,
   // code * scale + bias, rounded to the tensor's type at each step.

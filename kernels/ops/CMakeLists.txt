@@ -14,5 +14,5 @@ quantd_include(quantd_ops ${CMAKE_CURRENT_BINARY_DIR}/include)
 
 # What a backend needs to run tasks.
 add_library(quantd_passes INTERFACE)
-quantd_headers(quantd_passes activation.h compare.h int8_layer.h passes.h)
+quantd_headers(quantd_passes activation.h codec_scratch.h compare.h fp8_rows.h int8_layer.h passes.h)
 target_link_libraries(quantd_passes INTERFACE quantd_method_passes quantd_ops)

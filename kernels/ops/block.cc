@@ -147,7 +147,6 @@ Operation OperationOf(const ResidentInfo& info, const ApplyOp& op) {
     return DequantizeOp{layer.quantized};
   }
   if (op.action != Action::kMultiplyBack) return FullMatmul(layer, {"", op.x, {}, op.output});
-  // A GPU would have to pack them first.
   Require(layer.transpose, "weights that were put with transpose=false do not multiply back");
   return MatmulOp{layer.quantized, op.x, false, std::nullopt, op.output};
 }

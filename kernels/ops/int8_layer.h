@@ -13,15 +13,23 @@ namespace quantd::ops {
 // The layer quantizes f16(x). A finite value too large for f16 is an outlier where there is a
 // threshold to make it one; otherwise it becomes an infinity, which Quantize reports.
 struct NarrowActivations {
+  static constexpr int kRun = 4;
+
   const void* x;
   DType dtype;
+  int64_t count;
   bool saturate;
   format::F16* out;
 
-  QUANTD_HD void operator()(int64_t i) const {
-    const float value = format::LoadAs(dtype, x, i);
-    out[i] = format::Narrow<format::F16>(
-        saturate && format::IsFinite(value) ? format::Clamp(value, -65504.0F, 65504.0F) : value);
+  // Scratch has room for a whole last run.
+  QUANTD_HD void operator()(int64_t run) const {
+    format::Vector<format::F16, kRun> halves;
+    for (int i = 0; i < kRun; ++i) {
+      const float value = format::LoadAs(dtype, x, format::Min(run * kRun + i, count - 1));
+      halves.at[i] = format::Narrow<format::F16>(
+          saturate && format::IsFinite(value) ? format::Clamp(value, -65504.0F, 65504.0F) : value);
+    }
+    format::StoreAligned(out + run * kRun, halves);
   }
 };
 
@@ -32,66 +40,44 @@ struct Int8Layer {
   const int8_t* w_codes;
   const float* x_stats;
   const float* w_stats;
-  // Null without a threshold; otherwise up to K columns, ended by a negative one.
-  const int64_t* outliers;
+
+  // With the activations as they came, which is right if they came quantized.
+  explicit Int8Layer(const MatmulTask& task)
+      : dense(task.dense),
+        x_codes(static_cast<const int8_t*>(dense.x)),
+        w_codes(task.weights.storage.part<int8_t>(0)),
+        x_stats(dense.x_stats),
+        w_stats(task.weights.storage.part<float>(1)) {}
 
   QUANTD_HD void operator()(int64_t row, int64_t col, int64_t sum) const {
-    const int64_t at = row * dense.n + col;
     if (dense.y_dtype == DType::kI32) {
-      static_cast<int32_t*>(dense.y)[at] = static_cast<int32_t>(sum);
-      return;
+      static_cast<int32_t*>(dense.y)[row * dense.n + col] = static_cast<int32_t>(sum);
+    } else {
+      dense(row, col, format::ScaleProduct(static_cast<float>(sum), x_stats[row], w_stats[col]));
     }
-    float y = dense.Biased(
-        col, format::ScaleProduct(static_cast<float>(sum), x_stats[row], w_stats[col]));
-    if (outliers != nullptr && outliers[0] >= 0) {
-      y = format::RoundAs(dense.y_dtype, y) + OutlierSum(row, col);
-    }
-    format::StoreAs(dense.y_dtype, dense.y, at, y);
   }
 
-  QUANTD_HD float OutlierSum(int64_t row, int64_t col) const {
-    float sum = 0;
-    for (int64_t i = 0; i < dense.k && outliers[i] >= 0; ++i) {
-      const auto code = static_cast<uint8_t>(w_codes[col * dense.k + outliers[i]]);
-      const float weight =
-          format::RoundAs(dense.x_dtype, format::Int8Decoder::Value(code, {w_stats[col]}));
-      sum = fmaf(format::LoadAs(dense.x_dtype, dense.x, row * dense.k + outliers[i]), weight, sum);
-    }
-    return sum;
+  // An output then gains the sum of these times x, over the outlier columns in order.
+  QUANTD_HD float OutlierWeight(int64_t col, int64_t outlier) const {
+    const auto code = static_cast<uint8_t>(w_codes[col * dense.k + outlier]);
+    return format::RoundAs(dense.x_dtype, format::Int8Decoder::Value(code, {w_stats[col]}));
   }
 };
 
-// Quantizes the activations, unless they came quantized.
-template <class Passes>
-Int8Layer PrepareInt8Layer(const MatmulTask& task, Passes& passes) {
-  const Dense& dense = task.dense;
-  const format::Storage& weights = task.weights.storage;
-  Int8Layer layer{dense,
-                  static_cast<const int8_t*>(dense.x),
-                  weights.part<int8_t>(0),
-                  dense.x_stats,
-                  weights.part<float>(1),
-                  nullptr};
-  if (dense.x_dtype == DType::kI8) return layer;
+inline float ThresholdOf(const MatmulTask& task) {
+  return std::get<Int8>(task.weights.scheme).threshold;
+}
 
-  const format::Format<Int8> scheme{std::get<Int8>(task.weights.scheme)};
-  const bool has_outliers = scheme.threshold > 0;
-  const auto* halves = static_cast<const format::F16*>(dense.x);
-  if (dense.x_dtype != DType::kF16) {
-    auto* narrowed = passes.template Scratch<format::F16>(dense.m * dense.k);
-    const bool saturate = has_outliers && scheme.threshold <= 65504.0F;
-    passes.ForEach(dense.m * dense.k,
-                   NarrowActivations{dense.x, dense.x_dtype, saturate, narrowed});
-    halves = narrowed;
-  }
-  auto* codes = passes.template Scratch<int8_t>(dense.m * dense.k);
-  auto* stats = passes.template Scratch<float>(dense.m);
-  auto* outliers = has_outliers ? passes.template Scratch<int64_t>(dense.k) : nullptr;
-  scheme.Quantize(halves, format::Storage{dense.m, dense.k, {codes, stats, outliers}}, passes);
-  layer.x_codes = codes;
-  layer.x_stats = stats;
-  layer.outliers = outliers;
-  return layer;
+// The activations that the layer quantizes.
+template <class Passes>
+const format::F16* HalvesOf(const MatmulTask& task, Passes& passes) {
+  const Dense& dense = task.dense;
+  if (dense.x_dtype == DType::kF16) return static_cast<const format::F16*>(dense.x);
+  auto* narrowed = passes.template Scratch<format::F16>(dense.m * dense.k);
+  const bool saturate = ThresholdOf(task) > 0 && ThresholdOf(task) <= 65504.0F;
+  passes.ForEach(format::CeilDiv(dense.m * dense.k, NarrowActivations::kRun),
+                 NarrowActivations{dense.x, dense.x_dtype, dense.m * dense.k, saturate, narrowed});
+  return narrowed;
 }
 
 }  // namespace quantd::ops

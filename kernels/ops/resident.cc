@@ -13,7 +13,13 @@ bool IsStoredPart(const Operand& operand, const Layout& layout) {
 }  // namespace
 
 MatmulOp FullMatmul(const WeightsInfo& weights, const ResidentMatmulOp& op) {
-  return {weights.quantized, op.x, weights.transpose, op.bias ? op.bias : weights.bias, op.output};
+  return {weights.quantized, op.x,          weights.transpose, op.bias ? op.bias : weights.bias,
+          op.output,         op.activations};
+}
+
+std::optional<DType> ActivationsOf(const Operation& operation) {
+  const auto* matmul = std::get_if<MatmulOp>(&operation);
+  return matmul != nullptr ? matmul->activations : std::nullopt;
 }
 
 QuantizeOp QuantizeFor(const PutWeightsOp& op) {

@@ -34,11 +34,14 @@ struct ResidentMatmulOp {
   bool reproducible = false;
   // Whether unknown weights are reported in a reply, so that the stream goes on.
   bool report_missing = false;
+  std::optional<DType> activations = {};
 };
 
 namespace ops {
 
 MatmulOp FullMatmul(const WeightsInfo& weights, const ResidentMatmulOp& op);
+// Nothing, for any operation but a matmul.
+std::optional<DType> ActivationsOf(const Operation& operation);
 // The Quantize that makes weights from their values.
 QuantizeOp QuantizeFor(const PutWeightsOp& op);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -48,8 +49,16 @@ struct GptqTask {
 };
 
 struct DequantizeTask {
+  // Weights whose parts are gone. `in` is the run of their values from `first` on.
+  struct Packed {
+    format::Matrix weights;
+    const void* bytes = nullptr;
+    int64_t first = 0;
+  };
+
   format::Matrix in;
   void* values = nullptr;
+  std::optional<Packed> packed = {};
 };
 
 // The dense side of a matmul: y[m, n] = sum over k of x[m, k] * w(n, k), plus bias[n].
@@ -65,15 +74,12 @@ struct Dense {
   DType x_dtype = DType::kF32;
   DType bias_dtype = DType::kF32;
   DType y_dtype = DType::kF32;
-  // If set, the sums are first multiplied by this.
-  const float* gain = nullptr;
 
-  QUANTD_HD float Gain() const { return gain == nullptr ? 1 : *gain; }
   QUANTD_HD float Biased(int64_t col, float sum) const {
     return bias == nullptr ? sum : sum + format::LoadAs(bias_dtype, bias, col);
   }
   QUANTD_HD void operator()(int64_t row, int64_t col, float sum) const {
-    format::StoreAs(y_dtype, y, row * n + col, Biased(col, sum * Gain()));
+    format::StoreAs(y_dtype, y, row * n + col, Biased(col, sum));
   }
 };
 
@@ -83,6 +89,10 @@ struct MatmulTask {
   Dense dense;
   // What a PrepackTask made of the weights, if the backend asked for one.
   const void* packed = nullptr;
+  // Whether each row of x is first quantized, as fp8_rows.h says.
+  bool fp8_rows = false;
+  // Whether `packed` was made for the other value of `transpose`, and the parts are gone.
+  bool backward = false;
 };
 
 // An int32 cannot overflow within this many products of two int8 values.
@@ -97,6 +107,7 @@ inline bool IsInt8Layer(const MatmulTask& task) {
 // Rewrites weights, once, into the layout that a backend's matmul prefers.
 struct PrepackTask {
   format::Matrix weights;
+  bool transpose = true;
   void* packed = nullptr;
 };
 
@@ -169,12 +180,12 @@ class Sizer {
 
   // What the method needs and this machine lacks, or nothing.
   virtual std::string Lacks(const Method& /*method*/) const { return {}; }
-  // Whether there are kernels for ActivateTask and ExpertsTask.
-  virtual bool HasBlocks() const { return false; }
   virtual int64_t ScratchBytes(const Task& task) const = 0;
-  // What a PrepackTask writes, for matmuls of these weights with an `x` of that type. 0 if they
-  // read the weights as they are stored.
-  virtual int64_t PackedBytes(const format::Matrix& weights, bool transpose, DType x) const = 0;
+  // What a PrepackTask writes, for matmuls of these weights. 0 if they read the weights as they are
+  // stored.
+  virtual int64_t PackedBytes(const format::Matrix& weights, bool transpose) const = 0;
+  // Whether every task can do with those bytes alone, for weights [N, K].
+  virtual bool PacksWhole(const format::Matrix& /*weights*/) const { return false; }
   virtual method::GptqPlan PlanGptq(const method::GptqProblem& problem) const = 0;
 };
 

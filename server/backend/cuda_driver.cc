@@ -129,7 +129,7 @@ class CudaDriver : public Driver {
               absl::StrCat("loading kernels for sm_", device.major, device.minor,
                            ", which takes a build for it (QUANTD_CUDA_ARCHITECTURES) or driver ",
                            kPtxDriver, " or later")));
-    gpu_.hopper &= !options.portable_kernels;
+    if (options.portable_kernels) gpu_ = gpu_.Portable();
     sizer_ = cuda::Sizer(gpu_);
     for (Lane& lane : lanes_) {
       QUANTD_RETURN_IF_ERROR(CreateStream(lane.stream, &lane == &lanes_.back()));

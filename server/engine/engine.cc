@@ -16,13 +16,6 @@ absl::Status CheckRuns(const Method& method, const Device& device) {
                                                     std::string(Name(method)), " needs ", lack));
 }
 
-absl::Status CheckHolds(const ResidentInfo& info, const Method& method, const Device& device) {
-  if (!info.recipe || device.driver().sizer().HasBlocks()) return CheckRuns(method, device);
-  return absl::UnimplementedError(absl::StrCat("a block has no kernels for ",
-                                               device.properties().id,
-                                               "; use a server that runs with --backend=cpu"));
-}
-
 }  // namespace
 
 absl::Status Engine::Check(const EngineOptions& options, int64_t host_memory_bytes) {
@@ -129,7 +122,7 @@ Engine::Started Engine::StartPut(const Put& op, const ResidentInfo& info, const 
   QUANTD_RETURN_IF_ERROR(Admit({signature.inputs, {}}, ops::Describe(op), request, caller));
   const auto start = [&](size_t number) -> Started {
     Device& device = *devices_[number];
-    QUANTD_RETURN_IF_ERROR(CheckHolds(info, MethodOf(request), device));
+    QUANTD_RETURN_IF_ERROR(CheckRuns(MethodOf(request), device));
     QUANTD_ASSIGN_OR_RETURN(auto lease, pool_->Join(caller.waker));
     QUANTD_ASSIGN_OR_RETURN(const std::shared_ptr<Weights> weights,
                             weights_->Prepare(number, {info, device.driver().sizer()}));

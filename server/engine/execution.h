@@ -56,6 +56,8 @@ struct Report {
   int64_t elements = 0;
   // Empty for `nearest`, and where no codes are chosen.
   std::string_view method = {};
+  // What a matmul was asked to quantize x to.
+  std::optional<DType> activations = {};
   // The kind of the block that is run, or empty.
   std::string_view block = {};
   // Of x, in a matmul or a block.

@@ -156,7 +156,8 @@ bool Express::Takes(const Program& program) const {
       if (role == ops::Role::kStreamed) streamed += bytes;
     }
   }
-  return streamed <= kMostBytes && Fits(program, program.operands().units);
+  return streamed <= kMostBytes && program.WorkspaceBytes(device_.driver().sizer()) == 0 &&
+         Fits(program, program.operands().units);
 }
 
 bool Express::Fits(const Program& program, int64_t units) const {

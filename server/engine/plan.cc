@@ -21,6 +21,7 @@ Plan::Plan(Program program, int64_t slot_bytes, const ops::Sizer& sizer, const S
   program_.PlanTurns(sizer);
   Append(slot_end_, std::ssize(slot_constants()));
   ChoosePieces(slot_bytes);
+  if (pieces_ > 0) workspace_ = Append(held_bytes_, program_.WorkspaceBytes(sizer));
   inputs_ = PlaceAll(program_.operands().inputs, shared);
   fault_offset_ = Append(slot_end_, sizeof(format::Fault));
   note_offset_ = Append(slot_end_, program_.NoteBytes());
@@ -33,13 +34,11 @@ Plan::Plan(Program program, int64_t slot_bytes, const ops::Sizer& sizer, const S
     }
   }
   // The caller's memory under that name is the input's. What is read back is the server's to use.
-  for (Place& output : outputs_) {
-    if (output.home == Home::kWeights) output.shared = nullptr;
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    if (program_.operands().outputs[i].role == ops::Role::kResident) outputs_[i].shared = nullptr;
   }
   if (pieces_ == 0) return;
   turns_ = program_.Turns(sizer);
-  workspace_.bytes = program_.WorkspaceBytes(sizer);
-  workspace_.offset = Append(held_bytes_, workspace_.bytes);
   // A shorter piece can need more, by splitting K further.
   scratch_.bytes = std::max(program_.ScratchBytes(sizer, UnitsOf(0)),
                             program_.ScratchBytes(sizer, UnitsOf(pieces_ - 1)));
@@ -86,8 +85,9 @@ std::vector<Plan::Place> Plan::PlaceAll(const std::vector<ops::Operand>& operand
     const SharedParts::Place found = shared.Find(operand.part.name);
     place.shared = found.start.get();
     if (operand.role == ops::Role::kResident) {
-      place.home = Home::kWeights;
-      place.offset = program_.OffsetOf(operand);
+      const WeightsLayout::Item& item = program_.ItemOf(operand);
+      place.home = item.kept ? Home::kWeights : Home::kHeld;
+      place.offset = item.offset + (item.kept ? 0 : workspace_);
     } else if (operand.role != ops::Role::kStreamed || whole_) {
       int64_t bytes = place.bytes;
       if (operand.role == ops::Role::kAccumulated) {
@@ -125,7 +125,7 @@ Plan::Extent Plan::LoadedFor(const Place& input, int64_t turn) const {
 Memory Plan::MemoryOf(int64_t piece, const Bases& bases) const {
   Memory memory{.weights = bases.weights,
                 .constants = bases.mirror,
-                .workspace = format::At(bases.held, workspace_.offset),
+                .workspace = format::At(bases.held, workspace_),
                 .scratch = format::At(bases.held,
                                       scratch_.offset + piece % SlotPool::kDepth * scratch_.bytes),
                 .note = format::At(bases.mirror, note_offset_)};

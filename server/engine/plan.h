@@ -91,8 +91,8 @@ class Plan {
   int64_t note_offset_ = 0;
   int64_t slot_end_ = 0;
   int64_t held_bytes_ = 0;
-  // Both are held. The scratch is that of one piece.
-  Extent workspace_;
+  // Where these lie among what is held. The scratch is that of one piece.
+  int64_t workspace_ = 0;
   Extent scratch_;
 };
 

@@ -18,6 +18,8 @@ void Outbox::AddHeader(const Report& report) {
   v1::Response response;
   response.mutable_header()->set_device(report.device);
   response.mutable_header()->set_method(std::string(report.method));
+  if (report.activations)
+    response.mutable_header()->set_activations(static_cast<v1::DataType>(*report.activations));
   for (const Part& output : report.outputs) {
     wire::ToProto(output, *response.mutable_header()->add_parts());
   }

@@ -66,9 +66,7 @@ void Service::Fill(v1::GetInfoResponse& info) const {
   for (const Method& method : method::AllMethods()) {
     if (kernels.Lacks(method).empty()) info.add_methods(std::string(Name(method)));
   }
-  for (const std::string_view kind : ops::BlockKinds()) {
-    if (kernels.HasBlocks()) info.add_blocks(std::string(kind));
-  }
+  for (const std::string_view kind : ops::BlockKinds()) info.add_blocks(std::string(kind));
   v1::Limits& limits = *info.mutable_limits();
   limits.set_max_message_bytes(wire::kMaxMessageBytes);
   limits.set_max_elements(kMaxElements);

@@ -73,8 +73,8 @@ void Program::Check(const Part& part, int64_t offset, std::span<const uint8_t> b
   format::CheckContent(weights_->info.layer(ops::LayerOfPart(part.name)).quantized, offset, bytes);
 }
 
-int64_t Program::OffsetOf(const ops::Operand& operand) const {
-  return std::ranges::find(weights_->items, operand.part.name, &WeightsLayout::Item::name)->offset;
+const WeightsLayout::Item& Program::ItemOf(const ops::Operand& operand) const {
+  return *std::ranges::find(weights_->items, operand.part.name, &WeightsLayout::Item::name);
 }
 
 std::optional<int64_t> Program::constants_offset() const {
@@ -86,6 +86,7 @@ bool Program::JoinsWith(const Program& other) const {
     return std::pair(operand.part.tensor.dtype, operand.part.unit_bytes);
   };
   return joinable_ && other.joinable_ && weights_ == other.weights_ &&
+         activations() == other.activations() &&
          std::ranges::equal(operands_.inputs, other.operands_.inputs, {}, unit, unit) &&
          std::ranges::equal(operands_.outputs, other.operands_.outputs, {}, unit, unit);
 }
@@ -96,11 +97,16 @@ bool Program::computes() const {
          });
 }
 
+int64_t Program::PartsBytes() const {
+  return puts_ ? weights_->info.experts() * weights_->workspace_stride : 0;
+}
+
 ops::Bindings Program::BindingsIn(const Memory& memory) const {
   ops::Bindings at;
   at.tables = memory.constants != nullptr ? memory.constants : constants_.data();
-  at.packed = at.workspace = memory.workspace;
+  at.workspace = format::At(static_cast<uint8_t*>(memory.workspace), PartsBytes());
   if (weights_ != nullptr) weights_->Bind(memory.weights, applied_ ? applied_->layer : 0, at);
+  if (PacksForItself()) at.packed = memory.workspace;
   // Last, since a caller's operand takes the place of a resident one of the same name.
   at.Add(memory.operands);
   return at;
@@ -131,16 +137,36 @@ std::vector<ops::Task> Program::Bind(ops::Piece piece, const Memory& memory,
   if (applied_) Narrow(piece, at);
   std::vector<ops::Task> tasks;
   if (runs_operation_) tasks = ops::Tasks(operation_, operands_, piece, at, intermediates);
-  for (int64_t i = 0; puts_ && i < std::ssize(weights_->layers); ++i) {
-    if (weights_->layers[i].packed_bytes == 0) continue;
-    const ops::Linear layer = weights_->LinearAt(memory.weights, i);
-    tasks.emplace_back(ops::PrepackTask{layer.weights, layer.packed});
+  if (applied_ && weights_->LayerOf(applied_->layer).only_packed)
+    ReadPacked(piece, memory, tasks.at(0));
+  for (int64_t i = 0; puts_ && i < weights_->info.experts() * std::ssize(weights_->layers); ++i) {
+    if (weights_->LayerOf(i).packed_bytes == 0) continue;
+    const ops::Linear layer =
+        weights_->LinearAt(memory.weights, i, static_cast<uint8_t*>(memory.workspace));
+    tasks.emplace_back(
+        ops::PrepackTask{layer.weights, weights_->info.layer(i).transpose, layer.packed});
   }
   return tasks;
 }
 
+void Program::ReadPacked(ops::Piece piece, const Memory& memory, ops::Task& task) const {
+  if (auto* matmul = std::get_if<ops::MatmulTask>(&task)) {
+    matmul->backward = !matmul->transpose;
+    return;
+  }
+  const ops::Linear layer = weights_->LinearAt(memory.weights, applied_ ? applied_->layer : 0);
+  const Part& values = operands_.outputs[0].part;
+  std::get<ops::DequantizeTask>(task).packed = {
+      layer.weights, layer.packed, piece.first * values.unit_bytes / SizeOf(values.tensor.dtype)};
+}
+
+bool Program::PacksForItself() const {
+  return weights_ == nullptr || (applied_ && applied_->action == ApplyOp::Action::kMultiplyBack &&
+                                 !weights_->LayerOf(applied_->layer).only_packed);
+}
+
 std::optional<ops::MatmulTask> Program::OwnMatmul(const Memory& memory) const {
-  if (weights_ != nullptr) return std::nullopt;
+  if (!PacksForItself()) return std::nullopt;
   format::ScratchArena unused;
   for (const ops::Task& task : Bind({0, operands_.units}, memory, unused)) {
     if (const auto* matmul = std::get_if<ops::MatmulTask>(&task)) return *matmul;
@@ -149,14 +175,14 @@ std::optional<ops::MatmulTask> Program::OwnMatmul(const Memory& memory) const {
 }
 
 int64_t Program::WorkspaceBytes(const ops::Sizer& sizer) const {
-  if (turns_.count() > 0) return turns_.WorkspaceBytes();
+  if (turns_.count() > 0 || puts_) return PartsBytes() + turns_.WorkspaceBytes();
   const std::optional<ops::MatmulTask> matmul = OwnMatmul({});
-  return matmul ? sizer.PackedBytes(matmul->weights, matmul->transpose, matmul->dense.x_dtype) : 0;
+  return matmul ? sizer.PackedBytes(matmul->weights, matmul->transpose) : 0;
 }
 
 // A matmul's one turn packs the weights that came with it.
 int64_t Program::Turns(const ops::Sizer& sizer) const {
-  return std::max<int64_t>(turns_.count(), WorkspaceBytes(sizer) > 0 ? 1 : 0);
+  return std::max<int64_t>(turns_.count(), !puts_ && WorkspaceBytes(sizer) > 0 ? 1 : 0);
 }
 
 std::optional<int64_t> Program::BatchOf(int64_t turn) const {
@@ -177,7 +203,7 @@ ops::TaskList Program::Setup(const Memory& memory, int64_t turn) const {
   if (turn < turns_.count()) return {{turns_.TaskOf(turn, BindingsIn(memory), memory.note)}};
   const std::optional<ops::MatmulTask> matmul = OwnMatmul(memory);
   if (!matmul) return {};
-  return {{ops::PrepackTask{matmul->weights, memory.workspace}}};
+  return {{ops::PrepackTask{matmul->weights, matmul->transpose, memory.workspace}}};
 }
 
 // Scratch holds the intermediates, and then what the kernels need for themselves.

@@ -48,8 +48,8 @@ class Program {
   int64_t elements() const;
   // That of the block which it runs, or empty.
   std::string_view block_kind() const;
-  // Of a resident operand, in the weights' allocation.
-  int64_t OffsetOf(const ops::Operand& operand) const;
+  // Where a resident operand lies: in the weights' allocation, or in the workspace.
+  const WeightsLayout::Item& ItemOf(const ops::Operand& operand) const;
 
   // Bytes that the kernels read besides the operands.
   const std::vector<uint8_t>& constants() const { return constants_; }
@@ -67,6 +67,7 @@ class Program {
   // Whether there is anything to run.
   bool computes() const;
   const Method& method() const { return ops::MethodOf(operation_); }
+  std::optional<DType> activations() const { return ops::ActivationsOf(operation_); }
   int64_t WorkspaceBytes(const ops::Sizer& sizer) const;
   int64_t ScratchBytes(const ops::Sizer& sizer, ops::Piece piece) const;
 
@@ -91,12 +92,18 @@ class Program {
  private:
   // Null unless it runs a block.
   const BlockRecipe* recipe() const;
+  // Of the parts that a put does not keep, with which its workspace starts.
+  int64_t PartsBytes() const;
   ops::Bindings BindingsIn(const Memory& memory) const;
   // Makes the bindings of a whole resident layer those that one piece of an ApplyOp reads.
   void Narrow(ops::Piece piece, ops::Bindings& at) const;
   std::vector<ops::Task> Bind(ops::Piece piece, const Memory& memory,
                               format::ScratchArena& intermediates) const;
-  // The program's matmul, if the weights of that come with the operation.
+  // Has the tasks of an ApplyOp read a layer of which only the packed form is kept.
+  void ReadPacked(ops::Piece piece, const Memory& memory, ops::Task& task) const;
+  // Whether the weights of a matmul are not yet packed as it needs them.
+  bool PacksForItself() const;
+  // The program's matmul, if that is so.
   std::optional<ops::MatmulTask> OwnMatmul(const Memory& memory) const;
 
   Operation operation_;

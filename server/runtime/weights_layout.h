@@ -9,11 +9,13 @@
 namespace quantd::server {
 
 // Where resident weights, or all the layers of a block, keep each of their parts, and what the
-// kernels need besides, in one allocation.
+// kernels need besides, in one allocation. Parts whose packed form serves every task are not kept:
+// they lie in the workspace of the put.
 struct WeightsLayout {
   struct Item {
     std::string name;
     int64_t offset = 0;
+    bool kept = true;
   };
 
   // One of `info.layers`. Its items have the names of a matmul's operands.
@@ -24,14 +26,18 @@ struct WeightsLayout {
     int64_t tables_offset = 0;
     int64_t packed_offset = 0;
     int64_t packed_bytes = 0;
+    // Whether the scheme's parts are not kept.
+    bool only_packed = false;
   };
 
   // `resident` must have passed ops::Describe.
   WeightsLayout(ResidentInfo resident, const ops::Sizer& sizer);
 
   // `base` is null while tasks are only being sized. `layer` is numbered through all the experts.
-  void Bind(uint8_t* base, int64_t layer, ops::Bindings& at) const;
-  ops::Linear LinearAt(uint8_t* base, int64_t layer) const;
+  // Only a put has a `workspace`.
+  void Bind(uint8_t* base, int64_t layer, ops::Bindings& at, uint8_t* workspace = nullptr) const;
+  ops::Linear LinearAt(uint8_t* base, int64_t layer, uint8_t* workspace = nullptr) const;
+  const Layer& LayerOf(int64_t layer) const { return layers[layer % layers.size()]; }
 
   ResidentInfo info;
   std::vector<Layer> layers;
@@ -39,6 +45,7 @@ struct WeightsLayout {
   std::vector<Item> items;
   // From each of an expert's items to the same of the next.
   int64_t stride = 0;
+  int64_t workspace_stride = 0;
   std::vector<uint8_t> tables;
   int64_t tables_offset = 0;
   int64_t bytes = 0;

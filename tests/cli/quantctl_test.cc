@@ -203,6 +203,17 @@ TEST_F(QuantctlTest, AsksForWhatAFileDoesNotRecord) {
   EXPECT_TRUE(Shell("cmp v2 configured && ! cmp v1 v2").With(0));
 }
 
+TEST_F(QuantctlTest, MatmulQuantizesActivationsWhenAsked) {
+  ASSERT_TRUE(Run("quantize model q --scheme fp8").With(0));
+  const std::string matmul = "matmul q model y --weight fc.weight --input fc.weight --activations ";
+  ASSERT_TRUE(Run(matmul + "fp8").With(0));
+  const QuantizedTensor weights = Must(Reference().Quantize(weight_, Fp8{}));
+  const Tensor y = Must(Reference().Matmul(weights, weight_, {.activations = DType::kF8E4M3}));
+  EXPECT_TRUE(SameBytes(Load("y").Find("y")->bytes, y.data));
+  EXPECT_FALSE(SameBytes(Must(Reference().Matmul(weights, weight_)).data, y.data));
+  EXPECT_TRUE(Run(matmul + "int8").With(2, "fp8"));
+}
+
 TEST_F(QuantctlTest, MatmulNamesTheChoices) {
   ASSERT_TRUE(Run("quantize model q --scheme nf4").With(0));
   EXPECT_TRUE(Run("matmul q model y").With(1, "choose with --weight from fc.weight, étrange nom"));

@@ -64,6 +64,15 @@ def test_a_method_is_never_taken_for_rounding(form, method):
                 call(values, "affine", **options)
 
 
+def test_activations_in_fp8_are_never_left_as_they_are(form):
+    values = np.ones((8, 64), np.float32)
+    with Server(program=program("old", "quantd")) as old, quantd.Client(old.address) as client:
+        resident = client.put_weights(values, "fp8")
+        for weights in (resident, resident.tensor):
+            with pytest.raises(quantd.QuantdError, match="too old"):
+                client.matmul(weights, values, activations="fp8")
+
+
 def test_layers_are_sent_to_a_server_that_has_no_blocks(server, form):
     values = np.random.default_rng(0).standard_normal((64, 64), np.float32)
     with (

@@ -11,7 +11,7 @@ using LayerTest = Conformance;
 QUANTD_ON_BACKENDS(LayerTest, "cpu", "cuda", "cuda_portable");
 
 using RunBlockTest = Conformance;
-QUANTD_ON_BACKENDS(RunBlockTest, "cpu");
+QUANTD_ON_BACKENDS(RunBlockTest, "cpu", "cuda", "cuda_portable");
 
 constexpr std::array kReadOnlySpecs = {"gptq:group=32,g_idx=true", "awq:group=64"};
 
@@ -31,6 +31,26 @@ BlockView BlockOf(const std::vector<QuantizedTensor>& layers, const BlockRecipe&
   BlockView block{{}, recipe};
   for (const QuantizedTensor& layer : layers) block.layers.push_back({layer});
   return block;
+}
+
+// For results whose intermediates were rounded to `dtype` after sums in another order.
+double ToleranceOf(DType dtype) {
+  if (dtype == DType::kF32) return 1e-5;
+  return dtype == DType::kF16 ? 0x1p-11 : 0x1p-8;
+}
+
+// The norm of the difference, as a share of that of `expected`.
+double Distance(const Tensor& got, const Tensor& expected) {
+  EXPECT_EQ(got.info, expected.info);
+  const std::vector<float> a = ValuesOf(got);
+  const std::vector<float> b = ValuesOf(expected);
+  double error = 0;
+  double size = 0;
+  for (size_t i = 0; i < b.size(); ++i) {
+    error = std::hypot(error, a.at(i) - b[i]);
+    size = std::hypot(size, b[i]);
+  }
+  return error / size;
 }
 
 TEST_P(LayerTest, EveryFormatIsDequantizedAndMultipliedBackFromItsHandle) {
@@ -59,6 +79,20 @@ TEST_P(LayerTest, EveryFormatIsDequantizedAndMultipliedBackFromItsHandle) {
   }
 }
 
+TEST_P(LayerTest, WeightsAreHeldOnce) {
+  const auto used = [&] { return Must(client().GetInfo()).devices.at(0).weights_used_bytes; };
+  const Tensor values = Gaussian(DType::kBF16, {512, 2048}, random_);
+  for (const char* spec : {"int4", "affine", "nf4", "q4_k", "fp8", "w8", "int8", "blockwise8"}) {
+    const QuantizedTensor tensor = Must(client().Quantize(values, Spec(spec)));
+    int64_t bytes = 0;
+    for (const auto& [name, part] : tensor.parts) bytes += std::ssize(part);
+    const int64_t before = used();
+    const Weights weights = Must(client().PutWeights(tensor));
+    EXPECT_LE(used() - before, bytes + bytes / 10) << spec;
+    EXPECT_TRUE(Must(client().DropWeights(weights)));
+  }
+}
+
 TEST_P(LayerTest, WeightsStoredTheOtherWayDoNotMultiplyBack) {
   const Tensor values = Gaussian(DType::kF16, {64, 64}, random_);
   const Weights weights = Must(client().PutWeights(values, Nf4{}, {.transpose = false}));
@@ -82,8 +116,10 @@ TEST_P(RunBlockTest, ProjectionsOfMixedFormatsGiveEachOnesProduct) {
       const std::vector<Tensor> ys = Must(small_server().client().RunBlock(block, x));
       ASSERT_EQ(ys.size(), layers.size());
       for (size_t i = 0; i < layers.size(); ++i) {
-        EXPECT_TRUE(IsProduct(ys[i], x, Must(client().Dequantize(layers[i])),
-                              {.bias = view.layers[i].bias}))
+        EXPECT_TRUE(IsProduct(
+            ys[i], x,
+            GetParam() == "cpu" ? Must(client().Dequantize(layers[i])) : PackedWeights(layers[i]),
+            {.bias = view.layers[i].bias}))
             << ToString(layers[i].info.scheme);
       }
     }
@@ -115,11 +151,70 @@ TEST_P(RunBlockTest, AnExpertOfAnyFormatIsItsOwnNetwork) {
         Must(client().PutBlock(BlockOf({second[i], first[i]}, {Activation::kRelu})));
     const std::vector<int32_t> numbers = {8, 5};
     const std::vector<float> shares = {3, 1};
-    EXPECT_EQ(ValuesOf(Must(client().RunBlock(Must(experts), x, {2, numbers, shares}))[0]),
-              ValuesOf(Must(client().RunBlock(alone, x))[0]));
+    // A GPU has other kernels for experts, which add in another order.
+    EXPECT_LE(Distance(Must(client().RunBlock(Must(experts), x, {2, numbers, shares}))[0],
+                       Must(client().RunBlock(alone, x))[0]),
+              GetParam() == "cpu" ? 0 : 1e-5);
     EXPECT_TRUE(SameBytes(Must(client().DequantizeLayer({*experts, 2})).data,
                           Must(client().Dequantize(second[i])).data));
     EXPECT_TRUE(Must(client().DropBlock(alone)) && Must(client().DropBlock(*experts)));
+  }
+}
+
+TEST_P(RunBlockTest, EveryActivationAgreesWithTheCpuBackend) {
+  for (const DType dtype : kFloatTypes) {
+    const auto layer = [&](const Shape& shape) {
+      return Must(client().Quantize(Gaussian(dtype, shape, random_, 0.2F), Spec("int4:group=-1")));
+    };
+    const std::vector layers = {layer({203, 72}), layer({203, 72}), layer({50, 203})};
+    const Tensor bias = Gaussian(dtype, {203}, random_);
+    const Tensor x = Gaussian(dtype, {9, 72}, random_);
+    for (int number = 1; number <= static_cast<int>(Activation::kClampedSwiglu); ++number) {
+      const auto activation = static_cast<Activation>(number);
+      BlockView view = BlockOf(layers, {activation});
+      view.layers[1].bias = bias;
+      if (activation != Activation::kClampedSwiglu && number % 2 == 0)
+        view.layers.erase(view.layers.begin());
+      EXPECT_LE(Distance(Must(client().RunBlock(Must(client().PutBlock(view)), x))[0],
+                         Must(Reference().RunBlock(Must(Reference().PutBlock(view)), x))[0]),
+                ToleranceOf(dtype))
+          << Name(dtype) << ", activation " << number;
+    }
+  }
+}
+
+TEST_P(RunBlockTest, ExpertsAgreeWithTheCpuBackendAndRepeat) {
+  constexpr int64_t kTopK = 3;
+  for (const auto& [spec, dtype] : {std::pair("int4", DType::kF16),
+                                    {"mxfp4", DType::kBF16},
+                                    {"nvfp4", DType::kF16},
+                                    {"nf4", DType::kF32}}) {
+    std::vector<QuantizedTensor> layers;
+    std::vector<Tensor> biases;
+    for (int i = 0; i < 3 * 10; ++i) {
+      const Shape shape = i % 3 == 2 ? Shape{256, 384} : Shape{384, 256};
+      layers.push_back(Must(client().Quantize(Gaussian(dtype, shape, random_, 0.1F), Spec(spec))));
+      biases.push_back(Gaussian(dtype, {shape[0]}, random_));
+    }
+    BlockView view = BlockOf(layers, {Activation::kSilu, {{1, 10, 12}}});
+    for (size_t i = 0; i < biases.size(); ++i) view.layers[i].bias = biases[i];
+    const ResidentBlock ours = Must(client().PutBlock(view));
+    const ResidentBlock theirs = Must(Reference().PutBlock(view));
+    for (const int64_t m : {1, 5, 90, 700}) {
+      // One expert has a third of the choices, some rows name it twice, and two are elsewhere.
+      std::vector<int32_t> numbers(m * kTopK, 4);
+      for (size_t i = 0; i < numbers.size(); ++i) {
+        if (i % kTopK != 0) numbers[i] = static_cast<int32_t>(random_() % 12);
+      }
+      const std::vector<float> shares = ValuesOf(Gaussian(DType::kF32, {m * kTopK}, random_));
+      const Tensor x = Gaussian(dtype, {m, 256}, random_);
+      const Tensor y = Must(client().RunBlock(ours, x, {kTopK, numbers, shares}))[0];
+      EXPECT_LE(Distance(y, Must(Reference().RunBlock(theirs, x, {kTopK, numbers, shares}))[0]),
+                ToleranceOf(std::string_view(spec) == "nvfp4" ? DType::kBF16 : dtype))
+          << spec << ", " << m << " rows";
+      EXPECT_TRUE(
+          SameBytes(Must(client().RunBlock(ours, x, {kTopK, numbers, shares}))[0].data, y.data));
+    }
   }
 }
 

@@ -23,9 +23,10 @@ class MatmulTest : public Conformance {
 
   // `rows` is the shape of x without K.
   testing::AssertionResult Multiplies(const Weights& weights, Shape rows,
-                                      const MatmulOptions& options = {}) {
+                                      const MatmulOptions& options = {},
+                                      std::optional<DType> x_dtype = {}) {
     rows.push_back(weights.dense.info.shape[options.transpose ? 1 : 0]);
-    const Tensor x = Gaussian(weights.dense.info.dtype, rows, random_);
+    const Tensor x = Gaussian(x_dtype.value_or(weights.dense.info.dtype), rows, random_);
     return IsProduct(Must(client().Matmul(weights.quantized, x, options)), x, weights.dense,
                      options)
            << " for " << ToString(weights.quantized.info.scheme) << " " << Name(x.info.dtype);
@@ -82,6 +83,100 @@ TEST_P(MatmulTest, EveryFormatBothWaysWithBias) {
   }
 }
 
+TEST_P(MatmulTest, EveryFormatTakesXOfEveryType) {
+  for (const std::string& spec : WeightSpecs()) {
+    for (const DType dtype : kFloatTypes) {
+      const Weights weights = MakeWeights(spec, dtype, {72, 384});
+      for (const DType x : kFloatTypes) {
+        for (const int64_t m : {2, 90})
+          EXPECT_TRUE(Multiplies(weights, {m}, {.output = DType::kF32}, x));
+      }
+    }
+  }
+}
+
+TEST_P(MatmulTest, RowsAndWeightsMayLieOutsideTheOtherTypesRange) {
+  for (const DType x_dtype : kFloatTypes) {
+    for (const DType dtype : kFloatTypes) {
+      for (const float size : {0x1p-30F, 0x1p30F}) {
+        const auto deviation = [&](DType type) { return type == DType::kF16 ? 1 : size; };
+        const QuantizedTensor weights = Must(client().Quantize(
+            Gaussian(dtype, {264, 256}, random_, deviation(dtype)), Spec("int4")));
+        const Tensor x = Gaussian(x_dtype, {300, 256}, random_, deviation(x_dtype));
+        EXPECT_TRUE(IsProduct(Must(client().Matmul(weights, x, {.output = DType::kF32})), x,
+                              Must(client().Dequantize(weights))))
+            << Name(x_dtype) << " by " << Name(dtype) << " at " << size;
+      }
+    }
+  }
+}
+
+// Checkpoints with activation order have groups of one size, but the format allows any.
+TEST_P(MatmulTest, GroupsOfOneSizeInAnyOrder) {
+  for (const char* spec : {"int4:g_idx=true", "gptq:group=32,g_idx=true"}) {
+    for (const int64_t k : {384, 416}) {
+      for (const DType dtype : kFloatTypes) {
+        Weights weights = MakeWeights(spec, dtype, {136, k});
+        std::vector<int32_t> groups(k);
+        for (int32_t i = 0; i < k; ++i) groups[i] = i / (spec[0] == 'g' ? 32 : 128);
+        std::ranges::shuffle(groups, random_);
+        std::ranges::copy(AsBytes(groups), weights.quantized.parts.at("g_idx").begin());
+        weights.dense = Must(Reference().Dequantize(weights.quantized));
+        for (const int64_t m : {1, 70}) EXPECT_TRUE(Multiplies(weights, {m}));
+      }
+    }
+  }
+}
+
+TEST_P(MatmulTest, EveryFormatTakesActivationsInFp8) {
+  for (const std::string& spec : WeightSpecs()) {
+    for (const DType dtype : kFloatTypes) {
+      const Weights weights = MakeWeights(spec, dtype, {136, 384});
+      for (const bool transpose : {true, false}) {
+        for (const int64_t m : {1, 300})
+          EXPECT_TRUE(
+              Multiplies(weights, {m}, {.transpose = transpose, .activations = DType::kF8E4M3}));
+      }
+    }
+  }
+}
+
+// With weights of 0 and 1, y shows the quantized x itself.
+TEST_P(MatmulTest, EachRowOfFp8HasItsOwnScale) {
+  constexpr int64_t kSide = 128;
+  std::vector<float> identity(kSide * kSide);
+  for (int64_t i = 0; i < kSide; ++i) identity[i * (kSide + 1)] = 448;
+  const auto weights = Must(client().PutWeights(MakeTensor(DType::kF16, {kSide, kSide}, identity),
+                                                Spec("fp8:scale=channel")));
+  const std::vector<std::array<float, 3>> rows = {
+      {448, 17, -19}, {3.5, 0.1328125, 0}, {0, 0, 0}, {1, NAN, 1}};
+  const std::vector<std::array<float, 3>> rounded = {{448, 16, -20}, {3.5, 0.125, 0}, {0, 0, 0}};
+  for (const int64_t m : {4, 400}) {
+    std::vector<float> x(m * kSide);
+    for (int64_t row = 0; row < m; ++row) std::ranges::copy(rows[row % 4], &x[row * kSide]);
+    const std::vector<float> y =
+        ValuesOf(Must(client().Matmul(weights, MakeTensor(DType::kF16, {m, kSide}, x),
+                                      {.output = DType::kF32, .activations = DType::kF8E4M3})));
+    for (int64_t row = 0; row < m; ++row) {
+      for (int64_t col = 0; col < 3; ++col) {
+        const float got = y[row * kSide + col];
+        ASSERT_TRUE(row % 4 == 3 ? std::isnan(got) : got == 448 * rounded[row % 4][col])
+            << row << ", " << col << " is " << got;
+      }
+    }
+  }
+}
+
+TEST_P(MatmulTest, ActivationsAreFp8AndNotForInt8) {
+  const Tensor x = Gaussian(DType::kF16, {1, 128}, random_);
+  const auto multiply = [&](const char* spec, DType activations) {
+    return client().Matmul(MakeWeights(spec, DType::kF16, {8, 128}).quantized, x,
+                           {.activations = activations});
+  };
+  EXPECT_TRUE(IsInvalid(multiply("int4", DType::kI8), "must be f8_e4m3"));
+  EXPECT_TRUE(IsInvalid(multiply("int8", DType::kF8E4M3), "their own rule"));
+}
+
 TEST_P(MatmulTest, TheIdentityGivesExactlyWhatDequantizeDoes) {
   std::vector<float> identity(384 * 384L);
   for (size_t i = 0; i < 384; ++i) identity[i * 385] = 1;
@@ -108,7 +203,7 @@ TEST_P(MatmulTest, RowsThatDoNotFillBlocksOrVectors) {
   for (const char* spec :
        {"nf4:block=64", "fp4:block=32,nested=true", "blockwise8:block=64", "fp8:scale=block",
         "fp8:scale=channel", "rowwise:bits=8", "int4:group=-1", "int4:group=16"}) {
-    for (const int64_t k : {1, 7, 40, 96, 131}) {
+    for (const int64_t k : {1, 7, 40, 96, 131, 522}) {
       for (const DType dtype : kFloatTypes) {
         const Weights weights = MakeWeights(spec, dtype, {35, k});
         for (const bool transpose : {true, false})

@@ -164,6 +164,10 @@ cudaError_t cudaSetDevice(int device) {
   return cudaSuccess;
 }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  if (attribute == cudaDevAttrClockRate || attribute == cudaDevAttrMemoryClockRate) {
+    *value = 0;
+    return cudaSuccess;
+  }
   *value = TheMachine().gpus.at(device).capability / 10;
   return attribute == cudaDevAttrComputeCapabilityMajor ? cudaSuccess : cudaErrorNotSupported;
 }
@@ -249,6 +253,10 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream) {
   if (const cudaError_t error = Use("stream", stream)) return error;
   return Copy(to, from, bytes);
+}
+cudaError_t cudaMemsetAsync(void* memory, int, size_t bytes, cudaStream_t stream) {
+  if (const cudaError_t error = Use("stream", stream)) return error;
+  return Use("memory", memory, bytes);
 }
 cudaError_t cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t handle, unsigned) {
   std::memcpy(memory, &handle, sizeof(*memory));

@@ -26,6 +26,20 @@ Tensor WithUnitRows(const Tensor& x) {
   return MakeTensor(x.info.dtype, x.info.shape, values);
 }
 
+struct Case {
+  std::string spec;
+  DType dtype = DType::kF16;
+  int64_t m = 1;
+  // N and K.
+  Shape shape;
+  // Plans with any other split are left out.
+  std::set<int> splits = {1, 2, 3, 4, 6, 8};
+  std::optional<DType> x = {};
+  bool transpose = true;
+  std::optional<DType> activations = {};
+  bool unit_rows = false;
+};
+
 class PlansTest : public testing::Test {
  protected:
   void SetUp() override {
@@ -52,31 +66,28 @@ class PlansTest : public testing::Test {
     return memory;
   }
 
-  std::vector<MatmulPlan> PlansFor(const ops::MatmulTask& task,
-                                   const std::vector<int>& splits) const {
-    cuda::Gpu portable = gpu_;
-    portable.hopper = false;
-    std::vector<MatmulPlan> plans = {cuda::PlanMatmul(portable, task)};
-    if (const auto plan = cuda::NarrowPlan(gpu_, task)) plans.push_back(*plan);
-    for (const int tokens : cuda::kHopperTiles) {
-      for (const int count : splits) {
-        if (const auto plan = cuda::HopperPlan(gpu_, task, tokens, count)) plans.push_back(*plan);
-      }
-    }
+  std::vector<MatmulPlan> PlansFor(const ops::MatmulTask& task, const std::set<int>& splits) const {
+    std::vector<MatmulPlan> plans = cuda::AllPlans(gpu_, task);
+    std::ranges::copy(cuda::AllPlans(gpu_.Portable(), task), std::back_inserter(plans));
+    std::erase_if(plans, [&](const MatmulPlan& plan) { return !splits.contains(plan.splits); });
+    EXPECT_FALSE(plans.empty());
     return plans;
   }
 
-  void CheckEveryPlan(const std::string& spec, DType dtype, int64_t m, const Shape& shape,
-                      const std::vector<int>& splits, bool unit_rows = false) {
+  void CheckEveryPlan(const Case& one) {
+    const int64_t m = one.m;
+    const Shape stored = one.transpose ? one.shape : Shape{one.shape[1], one.shape[0]};
     const QuantizedTensor weights =
-        Must(Reference().Quantize(Gaussian(dtype, shape, random_), Spec(spec)));
-    const Tensor dense = PackedWeights(weights);
-    Tensor x = Gaussian(dtype, {m, shape[1]}, random_);
-    if (unit_rows) x = WithUnitRows(x);
-    const Tensor bias = Gaussian(dtype, {shape[0]}, random_);
-    const Tensor reference = Must(Reference().Matmul(weights, x, {true, bias}));
+        Must(Reference().Quantize(Gaussian(one.dtype, stored, random_), Spec(one.spec)));
+    const Tensor dense =
+        one.transpose ? PackedWeights(weights) : Must(Reference().Dequantize(weights));
+    Tensor x = Gaussian(one.x.value_or(one.dtype), {m, one.shape[1]}, random_);
+    if (one.unit_rows) x = WithUnitRows(x);
+    const Tensor bias = Gaussian(one.dtype, {one.shape[0]}, random_);
+    const MatmulOptions options{one.transpose, bias, {}, {}, one.activations};
+    const Tensor reference = Must(Reference().Matmul(weights, x, options));
 
-    const MatmulOp op{weights.info, x.info, true, dtype};
+    const MatmulOp op{weights.info, x.info, one.transpose, one.dtype, {}, one.activations};
     std::map<std::string, ByteView> parts = QuantizedView(weights).parts;
     parts.insert({{"x", x.data}, {"bias", bias.data}});
     const server::Program program(op);
@@ -85,23 +96,21 @@ class PlansTest : public testing::Test {
     server::Memory memory{.constants = Upload(program.constants())};
     memory.operands.Set("y", output);
     for (const auto& [name, bytes] : parts) memory.operands.Set(name, Upload(bytes));
-    const cuda::Sizer portable({gpu_.multiprocessors, gpu_.shared_bytes, false});
-    memory.scratch = Poisoned(program.ScratchBytes(portable, {0, m}));
     const std::array<uint64_t, 1> no_fault = {};
-    cuda::Context context{gpu_, nullptr, memory.scratch,
+    cuda::Context context{gpu_, nullptr, nullptr,
                           static_cast<format::Fault*>(Upload(AsBytes(no_fault)))};
-    if (const int64_t bytes = program.WorkspaceBytes(portable); bytes > 0) {
+    if (const int64_t bytes = program.WorkspaceBytes(cuda::Sizer(gpu_)); bytes > 0) {
       memory.workspace = Poisoned(bytes);
       MustSucceed(cuda::Run(program.Setup(memory).tasks, context));
     }
     const auto task = std::get<ops::MatmulTask>(program.Tasks({0, m}, memory).tasks.at(0));
 
-    // With few multiprocessors to plan for, a block takes several tiles.
-    context.gpu.multiprocessors = 2;
-    for (const MatmulPlan& plan : PlansFor(task, splits)) {
-      SCOPED_TRACE(testing::Message()
-                   << spec << " " << Name(dtype) << ", kernel " << static_cast<int>(plan.kernel)
-                   << ", " << plan.tokens << "x" << plan.splits);
+    // With room for few blocks, each takes several tiles.
+    context.gpu.clusters = {0, 2, 1};
+    for (const MatmulPlan& plan : PlansFor(task, one.splits)) {
+      SCOPED_TRACE(testing::Message() << one.spec << " " << Name(one.dtype) << ", x in "
+                                      << Name(x.info.dtype) << ", " << plan.Name());
+      context.scratch = Poisoned(cuda::ScratchBytes(task, plan));
       const auto run = [&] {
         MustSucceed(cudaMemset(output, 0xff, y.data.size()));
         MustSucceed(cuda::Run(task, plan, context));
@@ -110,10 +119,10 @@ class PlansTest : public testing::Test {
       };
       const std::vector<uint8_t> first = run();
       EXPECT_TRUE(SameBytes(run(), first));
-      EXPECT_TRUE(spec.starts_with("int8") ? SameBytes(y.data, reference.data)
-                                           : IsProduct(y, x, dense, {true, bias}));
+      EXPECT_TRUE(one.spec.starts_with("int8") ? SameBytes(y.data, reference.data)
+                                               : IsProduct(y, x, dense, options));
       const size_t row_bytes = y.data.size() / m;
-      for (int64_t row = 1; unit_rows && row < m; row += 2) {
+      for (int64_t row = 1; one.unit_rows && row < m; row += 2) {
         EXPECT_TRUE(SameBytes(ByteView(y.data).subspan(row * row_bytes, row_bytes),
                               ByteView(reference.data).subspan(row * row_bytes, row_bytes)))
             << "row " << row;
@@ -130,17 +139,54 @@ class PlansTest : public testing::Test {
 
 // These have more steps than stages, and a short last one. N is a multiple of 4 in only one shape.
 TEST_F(PlansTest, EveryTileAndSplitOfManyRows) {
-  CheckEveryPlan("affine:group=32", DType::kF16, 270, {260, 1312}, {1, 2, 3, 4, 6, 8});
+  CheckEveryPlan({"affine:group=32", DType::kF16, 270, {500, 1312}});
 }
 
 TEST_F(PlansTest, EveryTileAndSplitOfFewRows) {
-  CheckEveryPlan("affine:group=32", DType::kBF16, 7, {131, 4640}, {1, 2, 3, 4, 6, 8});
+  CheckEveryPlan({"affine:group=32", DType::kBF16, 7, {131, 4640}});
+}
+
+TEST_F(PlansTest, EveryTileOfAnOddWidth) {
+  for (const DType x : {DType::kF16, DType::kBF16})
+    CheckEveryPlan({"affine", DType::kF16, 70, {765, 384}, {1}, x});
 }
 
 TEST_F(PlansTest, EveryTileAndSplitOfInt8) {
-  CheckEveryPlan("int8", DType::kF16, 270, {260, 1312}, {1, 2, 3, 4, 6, 8});
-  CheckEveryPlan("int8", DType::kBF16, 7, {131, 4640}, {1, 2, 3, 4, 6, 8});
-  CheckEveryPlan("int8:threshold=3", DType::kF16, 20, {132, 400}, {1, 2});
+  CheckEveryPlan({"int8", DType::kF16, 270, {500, 1312}});
+  CheckEveryPlan({"int8", DType::kBF16, 7, {131, 4641}});
+  CheckEveryPlan({"int8:threshold=3", DType::kF16, 20, {132, 400}, {1, 2}});
+}
+
+TEST_F(PlansTest, EveryPairOfTypes) {
+  for (const DType dtype : kFloatTypes) {
+    for (const DType x : kFloatTypes) {
+      for (const int64_t m : {3, 100}) CheckEveryPlan({"int4", dtype, m, {252, 640}, {1, 2}, x});
+    }
+  }
+}
+
+TEST_F(PlansTest, WeightsInF32) {
+  for (const char* spec : {"affine:group=32", "affine:bits=8", "nf4", "fp8", "q4_k", "mxfp4"})
+    CheckEveryPlan({spec, DType::kF32, 100, {252, 1280}, {1, 3}});
+}
+
+TEST_F(PlansTest, WeightsStoredAcross) {
+  for (const char* spec : {"int4:symmetric=false", "affine:group=32", "nf4", "q8_0", "rowwise"}) {
+    for (const DType dtype : kFloatTypes)
+      CheckEveryPlan({spec, dtype, 70, {256, 650}, {1, 2}, dtype, false});
+  }
+}
+
+TEST_F(PlansTest, RowsThatCutABlock) {
+  for (const int64_t k : {650, 651}) CheckEveryPlan({"nf4", DType::kF16, 70, {252, k}, {1, 2}});
+}
+
+TEST_F(PlansTest, ActivationsInFp8) {
+  for (const char* spec :
+       {"fp8:scale=channel", "fp8:scale=block", "int4", "int4:symmetric=false"}) {
+    for (const DType dtype : {DType::kF16, DType::kBF16})
+      CheckEveryPlan({spec, dtype, 270, {252, 640}, {1, 2}, dtype, true, DType::kF8E4M3});
+  }
 }
 
 class UnpackersTest : public PlansTest, public testing::WithParamInterface<std::string> {};
@@ -152,9 +198,13 @@ TEST_P(UnpackersTest, InEveryKernel) {
     const Shape shape = {136, spec.ends_with("_k") || spec == "iq4_xs"
                                   ? 512
                                   : (std::ranges::count(BlockSpecs(), spec) > 0 ? 352 : 384)};
-    for (const int64_t m : {1, 11, 40}) CheckEveryPlan(spec, dtype, m, shape, {m == 11 ? 2 : 1});
-    for (const int64_t m : {2, 11, 40})
-      CheckEveryPlan(spec, dtype, m, shape, {m == 11 ? 2 : 1}, /*unit_rows=*/spec != "nvfp4");
+    for (const int64_t m : {1, 11, 40}) {
+      Case one{spec, dtype, m, shape, {m == 11 ? 2 : 1}};
+      CheckEveryPlan(one);
+      one.m += 1;
+      one.unit_rows = spec != "nvfp4";
+      CheckEveryPlan(one);
+    }
   }
 }
 
@@ -172,8 +222,8 @@ INSTANTIATE_TEST_SUITE_P(PlansOfBlocks, UnpackersTest, testing::ValuesIn(BlockSp
 // The planner needs no GPU.
 TEST(Planner, FitsEveryGpuAndReachesEveryKernel) {
   const std::vector<cuda::Gpu> gpus = {{132, 227 << 10, true, {0, 132, 66, 39, 30, 22, 17, 15, 15}},
-                                       {108, 163 << 10, false},
-                                       {58, 99 << 10, false}};
+                                       {108, 163 << 10, false, {}, false, 1446, 8},
+                                       {58, 99 << 10, false, {}, false, 147, 16}};
   std::set<MatmulPlan::Kernel> seen;
   for (const cuda::Gpu& gpu : gpus) {
     for (const std::string& spec : FloatSpecs()) {
@@ -187,9 +237,10 @@ TEST(Planner, FitsEveryGpuAndReachesEveryKernel) {
           seen.insert(plan.kernel);
           EXPECT_TRUE(gpu.hopper || plan.kernel != MatmulPlan::Kernel::kHopper);
           EXPECT_EQ(plan.packed.bytes(), program.WorkspaceBytes(cuda::Sizer(gpu)));
-          if (plan.kernel == MatmulPlan::Kernel::kNarrow) {
-            EXPECT_LT(2 * plan.splits * cuda::NarrowStageBytes(plan.packed, m), gpu.shared_bytes);
-          }
+          EXPECT_LE(plan.shared_bytes, gpu.hopper ? gpu.shared_bytes : 99 << 10);
+          EXPECT_EQ(plan.kernel == MatmulPlan::Kernel::kPlain,
+                    dtype == DType::kF32 && spec.ends_with("trailer_f32"))
+              << spec;
           if (spec.starts_with("int8")) {
             EXPECT_LE(format::CeilDiv(k, plan.splits) * 128 * 128, INT32_MAX);
           }
@@ -197,7 +248,7 @@ TEST(Planner, FitsEveryGpuAndReachesEveryKernel) {
       }
     }
   }
-  EXPECT_EQ(seen.size(), 5);
+  EXPECT_EQ(seen.size(), 4);
 }
 
 }  // namespace

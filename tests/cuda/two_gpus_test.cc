@@ -55,16 +55,19 @@ TEST_F(FakeGpuTest, ASmallerOneWithoutMemoryPoolsServesBesideAHopper) {
   EXPECT_EQ(TheMachine().gpus[1].pool_allocations, 0);
 }
 
-TEST_F(FakeGpuTest, ABlockIsRefusedButALayerIsServed) {
+TEST_F(FakeGpuTest, BlocksAndTheirLayersAreServed) {
   ASSERT_TRUE(Start({.gpus = {{}}}).ok());
   const Client& client = server_->client();
   const Tensor values = Filled(DType::kF16, {64, 64}, 1);
-  const Weights weights = Must(client.PutWeights(Must(Reference().Quantize(values, Nf4{}))));
-  EXPECT_TRUE(Must(client.GetInfo()).blocks.empty());
-  EXPECT_TRUE(Fails(client.PutBlock({{{weights.tensor()}}}).status(), StatusCode::kUnimplemented,
-                    "a block has no kernels for cuda:0"));
-  EXPECT_EQ(Must(client.MatmulLayer(weights, values, {.backward = true})).info, values.info);
-  EXPECT_EQ(Must(client.DequantizeLayer(weights)).info, values.info);
+  const QuantizedTensor layer = Must(Reference().Quantize(values, Nf4{}));
+  EXPECT_EQ(Must(client.GetInfo()).blocks.size(), 3);
+  const ResidentBlock block =
+      Must(client.PutBlock({{{layer}, {layer}}, {Activation::kRelu, {{0, 1, 1}}}}));
+  const std::vector<int32_t> numbers(64);
+  const std::vector<float> shares(64);
+  EXPECT_EQ(Must(client.RunBlock(block, values, {1, numbers, shares})).at(0).info, values.info);
+  EXPECT_EQ(Must(client.MatmulLayer({block, 1}, values, {.backward = true})).info, values.info);
+  EXPECT_EQ(Must(client.DequantizeLayer({block, 1})).info, values.info);
 }
 
 TEST_F(FakeGpuTest, TheLossOfMpsTakesEachDeviceOutAndThenFailsLiveness) {

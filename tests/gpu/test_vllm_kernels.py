@@ -12,9 +12,7 @@ from programs import ROOT
 def kernels():
     sys.path.append(str(ROOT / "bench"))
     module = importlib.import_module("vllm_kernels")
-    try:
-        module.operators()
-    except ImportError:
+    if not module.installed():
         pytest.skip("vLLM is not installed, and QUANTD_VLLM_KERNELS is not set")
     return module
 

@@ -96,6 +96,30 @@ def test_matmul_with_weights_in_the_call_and_resident(client, transpose, rows):
         assert client.drop_weights(weights)
 
 
+@pytest.mark.parametrize("scheme", ["fp8", "mxfp8", "nvfp4"])
+def test_numpy_parts_in_fp8_go_back_as_they_came(client, scheme):
+    values = normal(8, 64)
+    quantized = client.quantize(values, scheme)
+    for held in (quantized, client.put_weights(quantized)):
+        assert np.linalg.norm(client.dequantize(held) - values) < 0.12 * np.linalg.norm(values)
+
+
+def test_activations_in_fp8_have_a_scale_for_each_row(client):
+    quantized = client.quantize(448 * np.eye(128, dtype=np.float16), "fp8:scale=channel")
+    x, expected = np.zeros((2, 2, 128), np.float16)
+    x[:, :2], expected[:, :2] = [[448, 17], [3.5, -19 / 128]], [[448, 16], [3.5, -20 / 128]]
+    for weights in (
+        quantized,
+        client.put_weights(quantized),
+        client.put_block([quantized]).layer(0),
+    ):
+        y = client.matmul(weights, x, activations="fp8", output="f32")
+        np.testing.assert_array_equal(y / 448, expected)
+        np.testing.assert_array_equal(client.matmul(weights, x, output="f32") / 448, x)
+    with pytest.raises(quantd.InvalidArgumentError, match="must be 'fp8' or None"):
+        client.matmul(quantized, x, activations="int8")
+
+
 def test_activations_that_are_already_int8(client):
     weights, x = client.put_weights(normal(8, 64), "int8"), normal(3, 64, seed=1)
     codes = client.quantize(x, "int8").parts

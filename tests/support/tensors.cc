@@ -148,6 +148,13 @@ double Dot(const float* a, const float* b, int64_t count) {
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
+void RoundToFp8(std::span<float> row) {
+  float amax = 0;
+  for (const float x : row) amax = std::max(amax, std::abs(x));
+  const float scale = std::max(amax / 448, 0x1p-126F);
+  for (float& x : row) x = format::DecodeE4M3(format::EncodeE4M3(x * (1 / scale))) * scale;
+}
+
 }  // namespace
 
 testing::AssertionResult IsProduct(const TensorView& y, const TensorView& x,
@@ -158,7 +165,12 @@ testing::AssertionResult IsProduct(const TensorView& y, const TensorView& x,
   if (y.info.shape != WithCols(x.info.shape, n)) {
     return testing::AssertionFailure() << "y has shape " << ToString(y.info.shape);
   }
-  const std::vector<float> xs = ValuesOf(x);
+  std::vector<float> xs = ValuesOf(x);
+  double share = 4 * std::sqrt(k) * 0x1p-24;
+  if (options.activations) {
+    for (int64_t row = 0; row < m; ++row) RoundToFp8(std::span(xs).subspan(row * k, k));
+    share += 0x1p-12 + RoundingOf(weights.info.dtype, 1);
+  }
   const std::vector<float> ws = ValuesOf(weights);
   const std::vector<float> ys = ValuesOf(y);
   const std::vector<float> bias = options.bias ? ValuesOf(*options.bias) : std::vector<float>(n);
@@ -169,7 +181,7 @@ testing::AssertionResult IsProduct(const TensorView& y, const TensorView& x,
   std::vector<float> w(k);
   for (int64_t col = 0; col < n; ++col) {
     for (int64_t i = 0; i < k; ++i) w[i] = ws[options.transpose ? col * k + i : i * n + col];
-    const double summing = 4 * std::sqrt(k) * 0x1p-24 * norm(w.data());
+    const double summing = share * norm(w.data());
     for (int64_t row = 0; row < m; ++row) {
       const double exact = Dot(xs.data() + row * k, w.data(), k) + bias[col];
       const double before = summing * x_norms[row] + RoundingOf(DType::kF32, exact);

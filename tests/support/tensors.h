@@ -60,7 +60,8 @@ testing::AssertionResult SameBytes(ByteView got, ByteView expected);
 testing::AssertionResult SameParts(const QuantizedView& got, const QuantizedView& expected);
 
 // Holds each element of `y` to the product in f64. The bound is what f32 accumulation allows,
-// 4 sqrt(K) 2^-24 times the norms of the two vectors, plus the rounding of `y` to its type.
+// 4 sqrt(K) 2^-24 times the norms of the two vectors, plus the rounding of `y` to its type. With
+// `activations`, x is quantized first, and the bound is the wider one of docs/formats.md.
 testing::AssertionResult IsProduct(const TensorView& y, const TensorView& x,
                                    const TensorView& weights, const MatmulOptions& options = {});
 

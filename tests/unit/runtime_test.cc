@@ -10,8 +10,8 @@ namespace {
 
 struct FixedSizer : cpu::Sizer {
   int64_t ScratchBytes(const ops::Task& task) const override { return 256 * (1 + task.index()); }
-  int64_t PackedBytes(const format::Matrix& weights, bool /*transpose*/, DType x) const override {
-    return x == weights.dtype ? weights.storage.elements() : 0;
+  int64_t PackedBytes(const format::Matrix& weights, bool transpose) const override {
+    return transpose ? weights.storage.elements() : 0;
   }
 };
 
@@ -67,7 +67,7 @@ TEST(Program, OnlyWeightsThatComeWithAMatmulNeedSetup) {
   };
   const QuantizedInfo info{Affine{}, Weights16()};
   EXPECT_EQ(workspace(MatmulOp{info, Weights16()}), 1024);
-  EXPECT_EQ(workspace(MatmulOp{info, {DType::kF32, {1, 128}}}), 0);
+  EXPECT_EQ(workspace(MatmulOp{info, {DType::kF16, {1, 8}}, false}), 0);
   EXPECT_EQ(workspace(DequantizeOp{info}), 0);
 }
 
@@ -81,8 +81,7 @@ struct PartsSizer : cpu::Sizer {
   int64_t ScratchBytes(const ops::Task& task) const override {
     return Bits(std::get<ops::MatmulTask>(task).weights);
   }
-  int64_t PackedBytes(const format::Matrix& weights, bool /*transpose*/,
-                      DType /*x*/) const override {
+  int64_t PackedBytes(const format::Matrix& weights, bool /*transpose*/) const override {
     return Bits(weights);
   }
 };

@@ -99,6 +99,8 @@ struct MatmulOptions {
   std::optional<DType> output = {};
   // f32, one for each row, when `x` is i8.
   ByteView x_stats = {};
+  // See MatmulOp::activations.
+  std::optional<DType> activations = {};
 };
 
 struct WeightsOptions {
@@ -117,6 +119,8 @@ struct ResidentMatmulOptions {
   ByteView x_stats = {};
   // Keeps the matmul out of batches, in which the last bits of y depend on the other callers.
   bool reproducible = false;
+  // As in MatmulOptions.
+  std::optional<DType> activations = {};
 };
 
 struct BlockLayer {

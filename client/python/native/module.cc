@@ -105,9 +105,11 @@ struct BorrowedWeights {
 // A matmul on resident weights, without its bytes. Types are those of quantd.v1.DataType.
 struct Product {
   Product(const BorrowedWeights& weights, int x_type, Shape shape, int bias, int output,
-          bool reproducible)
+          bool reproducible, int activations)
       : x{static_cast<DType>(x_type), std::move(shape)},
-        options{.output = TypeOf(output), .reproducible = reproducible} {
+        options{.output = TypeOf(output),
+                .reproducible = reproducible,
+                .activations = TypeOf(activations)} {
     if (const auto type = TypeOf(bias)) options.bias = TensorView{{*type, {}}, {}};
     signature = Must(client::SignatureFor(weights.resident, x, options));
   }
@@ -278,7 +280,7 @@ NB_MODULE(_quantd, module) {
   nb::class_<BorrowedWeights>(module, "Weights")
       .def(nb::init<const Request&, std::map<std::string, Input>, const std::string&>());
   nb::class_<Product>(module, "Product")
-      .def(nb::init<const BorrowedWeights&, int, Shape, int, int, bool>())
+      .def(nb::init<const BorrowedWeights&, int, Shape, int, int, bool, int>())
       .def_prop_ro("dtype", [](const Product& one) { return static_cast<int>(one.y().dtype); })
       .def_prop_ro("shape", [](const Product& one) { return one.y().shape; });
   nb::class_<Application>(module, "Application")

@@ -245,6 +245,7 @@ class Client:
         transpose: bool | None = None,
         output: str | None = None,
         x_stats: Array | None = None,
+        activations: str | None = None,
         reproducible: bool = False,
         out: Array | None = None,
         timeout: float | None = None,
@@ -256,8 +257,11 @@ class Client:
         of shape [N, K] also take `transpose=False`, as a backward pass does, which adds no bias.
         `output` is the result's type, such as "f32"; with `out`, it is that one's by default.
         `x_stats` goes with i8 `x`. `reproducible` keeps the call out of batches, in which its last
-        bits depend on the other callers.
+        bits depend on the other callers. With `activations="fp8"`, the server first quantizes each
+        row of `x`.
         """
+        if activations not in (None, "fp8"):
+            raise InvalidArgumentError(f"activations is {activations!r}, but must be 'fp8' or None")
         way = self._way
         gpu = way.gpu_of(x, out)
         call = Call(timeout, metadata, gpu)
@@ -269,6 +273,7 @@ class Client:
             None if x_stats is None else Buffer.of(x_stats, "x_stats", gpu),
             0 if output is None else dtype_number(output),
             bool(reproducible),
+            0 if activations is None else dtype_number("f8_e4m3"),
         )
         if matmul.x_stats is not None and matmul.x_stats.dtype != "f32":
             raise InvalidArgumentError(f"x_stats is {matmul.x_stats.dtype}, but must be f32")
@@ -284,7 +289,8 @@ class Client:
                 raise InvalidArgumentError("the weights were put with transpose=False")
             name = "ACTION_MULTIPLY" if transpose else "ACTION_MULTIPLY_BACK"
             action = Action(name, x=matmul.x[:2], output=matmul.output)
-            if bias is None and self._apply(call, weights, action, matmul.rows(), outputs.add):
+            plain = bias is None and activations is None
+            if plain and self._apply(call, weights, action, matmul.rows(), outputs.add):
                 return outputs.finish("y")
             if bias is None and transpose and isinstance(weights, BlockLayer):
                 matmul = matmul._replace(bias=weights.block._inputs.get(f"{weights.number}.bias"))

@@ -193,10 +193,10 @@ class Native:
 
     def multiply(self, call: Call, weights: Weights, matmul: Matmul, room: Room) -> None:
         resident = _Borrowed.of(weights).weights
-        x, bias, x_stats, output, reproducible = matmul
+        x, bias, x_stats, output, reproducible, activations = matmul
         bias_type = 0 if bias is None else DTYPE_NUMBERS[bias.dtype]
         product = _quantd.Product(
-            resident, DTYPE_NUMBERS[x.dtype], x.shape, bias_type, output, reproducible
+            resident, DTYPE_NUMBERS[x.dtype], x.shape, bias_type, output, reproducible, activations
         )
         y = room("y", DTYPE_NAMES[product.dtype], tuple(product.shape))
         weights.handle = self._connection.multiply(

@@ -45,8 +45,10 @@ class Outcome:
     warnings: tuple[str, ...] = ()
 
 
-def _check_method(request: Message, reply: Message) -> None:
-    """A server that knows of no methods would round to nearest, and say nothing."""
+def _check_understood(request: Message, reply: Message) -> None:
+    """An older server would ignore these fields, and say nothing."""
+    if getattr(request.header, "activations", 0) and not reply.header.activations:
+        raise QuantdError("the server is too old to quantize activations", "UNIMPLEMENTED")
     method = getattr(request.header, "method", None)
     if (name := method and method.WhichOneof("kind")) and reply.header.method != name:
         raise QuantdError(f"the server is too old for the method {name}", "UNIMPLEMENTED")
@@ -60,7 +62,7 @@ def _receive(replies: Iterator[bytes], operation: Operation) -> Outcome:
         fields, chunks = _frames.decode(message)
         if fields:
             reply.MergeFromString(fields)
-            _check_method(operation.request, reply)
+            _check_understood(operation.request, reply)
             for part in reply.header.parts:
                 if part.name not in rooms:
                     rooms[part.name] = operation.room(part)

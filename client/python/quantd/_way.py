@@ -14,19 +14,21 @@ Room = Callable[[str, str, Shape], Buffer]
 
 
 class Matmul(NamedTuple):
-    """All of a matmul but its weights. `output` is a type's number, or 0."""
+    """All of a matmul but its weights. `output` and `activations` are types' numbers, or 0."""
 
     x: Buffer
     bias: Buffer | None
     x_stats: Buffer | None
     output: int
     reproducible: bool
+    activations: int
 
     def request(self, **fields: Any) -> Message:
         header = {
             "x": tensor_info(self.x.dtype, self.x.shape),
             "bias": 0 if self.bias is None else dtype_number(self.bias.dtype),
             "output": self.output,
+            "activations": self.activations,
         }
         return message_class("MatmulRequest")(header=header | fields)
 

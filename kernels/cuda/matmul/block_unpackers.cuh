@@ -20,12 +20,12 @@ namespace quantd::cuda {
 //
 // With a scale for each 32 values, the words are each block's d and dmin, or with no offsets two
 // blocks' d. Nested, they are d and dmin, a byte for each s, and one word of all the t.
-template <class T, int kWidth, int kSpan, bool kNested, bool kOffsets>
+template <class T, int kWidth, int kSpan, bool kNested, bool kOffsets, bool kSignedZeros = false>
 struct GgmlUnpacker : UnpackerOf<T, kWidth> {
   static constexpr int kSpans = PackedLayout::kDepth / kSpan;
   static constexpr int kWords = GgmlWords(kSpan, kNested, kOffsets);
   static constexpr int kZero = kWidth > 4 ? 1 << (kWidth - 1) : (kOffsets && kSpan == 32 ? 0 : 8);
-  static constexpr bool kWideTiles = false;
+  static constexpr bool kAllTiles = false;
 
   struct Set {
     float scale;
@@ -76,6 +76,7 @@ struct GgmlUnpacker : UnpackerOf<T, kWidth> {
         constexpr float kCarrier = format::kIntegerShifter;
         const int carried =
             __dp4a(static_cast<int>(word), 1 << (8 * byte), __float_as_int(kCarrier));
+        if (kSignedZeros) return (__int_as_float(carried) - kCarrier) * factor;
         return fmaf(__int_as_float(carried), factor, -kCarrier * factor);
       };
       const float scale = times(low, words[1 + span / 4], span % 4);

@@ -1,59 +1,59 @@
-// Tells what a GPU can run, and sends a matmul to its plan's kernel.
+// Sends a matmul to its plan's kernels.
 #include "kernels/cuda/matmul/common.cuh"
 
 namespace quantd::cuda {
 namespace {
 
-__global__ void ProbeKernel() {}
+format::Matrix SetOf(format::Matrix weights, int64_t offset) {
+  for (void*& part : weights.storage.parts) part = format::At(static_cast<uint8_t*>(part), offset);
+  return weights;
+}
 
-// For blocks that fill a multiprocessor's shared memory, as the Hopper kernel's do.
-cudaError_t CountClusters(Gpu& gpu) {
-  cudaError_t error = cudaFuncSetAttribute(ProbeKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                           gpu.shared_bytes);
-  for (unsigned size = 1; size <= kMaxCluster && error == cudaSuccess; ++size) {
-    cudaLaunchAttribute cluster = ClusterOf(size);
-    const cudaLaunchConfig_t config{size,    kBlockThreads, static_cast<size_t>(gpu.shared_bytes),
-                                    nullptr, &cluster,      1};
-    error = cudaOccupancyMaxActiveClusters(&gpu.clusters[size], ProbeKernel, &config);
-  }
-  return error;
+void LaunchPacked(const Multiplication& job, const format::Matrix& weights, const MatmulPlan& plan,
+                  Launcher& launcher) {
+  if (plan.kernel == MatmulPlan::Kernel::kNarrow) return LaunchNarrow(job, weights, plan, launcher);
+  if (plan.kernel == MatmulPlan::Kernel::kBackward)
+    return LaunchBackward(job, weights, plan, launcher);
+  if (plan.feed.dtype == DType::kF8E4M3) return LaunchHopperFp8(job, weights.dtype, plan, launcher);
+  format::VisitFloat(weights.dtype, [&]<class T>(T /*tag*/) {
+    (plan.kernel == MatmulPlan::Kernel::kHopper ? LaunchHopper<T>
+                                                : LaunchPortable<T>)(job, weights, plan, launcher);
+  });
 }
 
 }  // namespace
 
-cudaError_t QueryGpu(Gpu& gpu) {
-  int device = 0;
-  cudaDeviceProp properties{};
-  cudaFuncAttributes probe{};
-  cudaError_t error = cudaGetDevice(&device);
-  if (error == cudaSuccess) error = cudaGetDeviceProperties(&properties, device);
-  if (error == cudaSuccess) error = cudaFuncGetAttributes(&probe, ProbeKernel);
-  // By the code that was loaded: a Hopper GPU may be running the PTX of sm_80.
-  gpu = {properties.multiProcessorCount, static_cast<int>(properties.sharedMemPerBlockOptin),
-         probe.ptxVersion == 90};
-  return error == cudaSuccess && gpu.hopper ? CountClusters(gpu) : error;
+void Multiply(const ops::MatmulTask& task, const MatmulPlan& plan, const Groups& groups,
+              int64_t sets, Launcher& launcher, Phase phase) {
+  const PackedLayout& layout = plan.packed;
+  Multiplication job = Over(task.weights, task.packed, layout);
+  job.dense = task.dense;
+  job.groups = groups;
+  if (plan.feed.staged) Stage(job, plan.feed, task.fp8_rows, phase != Phase::kProduct, launcher);
+  if (phase == Phase::kStaging) return;
+
+  PlainScope scope;
+  if (plan.kernel != MatmulPlan::Kernel::kPlain) {
+    if (layout.has_ranges && plan.feed.dtype == DType::kF16)
+      job.columns = reinterpret_cast<const float*>(job.packed + layout.ranges_offset());
+    LaunchPacked(job, task.weights, plan, launcher);
+    if (!layout.ordered) return;
+    // Only the device knows whether that was right.
+    scope.only_if = &job.trailer()->uneven;
+  }
+  const Multiplication plain{
+      .dense = task.dense, .row_gains = task.fp8_rows ? job.row_gains : nullptr, .groups = groups};
+  for (; scope.number < sets; ++scope.number) {
+    LaunchPlain(plain, SetOf(task.weights, scope.number * groups.stride), task.transpose,
+                layout.ordered ? 1 : plan.splits, scope, launcher);
+  }
 }
 
-cudaError_t Run(const ops::MatmulTask& given, const MatmulPlan& plan, const Context& context) {
-  using Kernel = MatmulPlan::Kernel;
-  if (ops::IsInt8Layer(given)) return RunInt8(given, plan, context);
-  ops::MatmulTask task = given;
-  if (plan.packed.has_gain)
-    task.dense.gain = static_cast<const float*>(task.packed) + plan.packed.gain_offset() / 4;
+cudaError_t Run(const ops::MatmulTask& task, const MatmulPlan& plan, const Context& context,
+                Phase phase) {
+  if (ops::IsInt8Layer(task)) return RunInt8(task, plan, context);
   Launcher launcher(context);
-  if (plan.kernel == Kernel::kHopper && task.weights.dtype == DType::kF16) {
-    LaunchHopper<format::F16>(task, plan, launcher);
-  } else if (plan.kernel == Kernel::kHopper) {
-    LaunchHopper<format::BF16>(task, plan, launcher);
-  } else if (plan.kernel == Kernel::kNarrow) {
-    LaunchNarrow(task, plan, launcher);
-  } else if (plan.kernel == Kernel::kPacked) {
-    LaunchPacked(task, plan, launcher);
-  } else if (plan.kernel == Kernel::kGeneral) {
-    LaunchGeneral(task, plan, launcher);
-  } else {
-    LaunchF32(task, plan, launcher);
-  }
+  Multiply(task, plan, {}, 1, launcher, phase);
   return launcher.error();
 }
 

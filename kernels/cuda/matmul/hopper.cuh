@@ -1,53 +1,44 @@
-// The Hopper matmul over packed weights, which are unpacked in registers.
+// The Hopper matmul over packed weights, which are unpacked to 16 bits in registers.
 #pragma once
 
 #include "kernels/cuda/matmul/hopper_kernel.cuh"
 
 namespace quantd::cuda {
 
-template <class Unpacker, int kTokens>
-struct PackedOperands {
-  using X = XTile<kTokens>;
-  static constexpr int kXBytes = X::kBytes;
-  // How many quarters go to wgmma at once. The narrowest tile's are too short to hide an unpacking.
-  static constexpr int kBatch = kTokens == 16 ? 2 : 1;
+// With kConverts, bf16 weights meet f16 x. Each output's are then scaled to fit f16.
+template <class Unpacker, int kTokens, bool kConverts = false>
+struct PackedOperands : PackedSource {
+  using Sum = float;
+  using Value = std::conditional_t<kConverts, format::F16, typename Unpacker::Value>;
+  static constexpr int kXBytes = 2;
   static constexpr int kTeams = UnpackingTeams(kTokens);
-
-  CUtensorMap x_map;
-  const uint8_t* packed;
-  const void* tables;
-  PackedLayout layout;
-
-  QUANTD_HD int weight_bytes() const { return layout.chunk_bytes(); }
-
-  __device__ __forceinline__ const uint8_t* Chunk(const BlockWork& work, int64_t step) const {
-    return packed + (work.tile_n * layout.steps + step) * weight_bytes();
-  }
-
-  __device__ __forceinline__ void Anticipate(const BlockWork& work) const {
-    Prefetch(x_map);
-    // With more than two chunks, the first would come later.
-    PrefetchBulk(Chunk(work, work.first_step), min(work.steps, 2) * weight_bytes());
-  }
-
-  __device__ __forceinline__ void Request(const BlockWork& work, int step, bool idle, uint32_t x,
-                                          uint32_t w, Barrier full) const {
-    const int top = idle ? -kTokens : static_cast<int>(work.tile_m) * kTokens;
-    CopyBulk(w, Chunk(work, step), weight_bytes(), full);
-    CopyBox(x, x_map, top, step * PackedLayout::kDepth, full);
-    CopyBox(x + X::kPanelBytes, x_map, top, step * PackedLayout::kDepth + 64, full);
-  }
+  static constexpr bool kManyRegisters = kTokens > 176;
+  static constexpr int kFragments = 2 * Unpacker::kTerms;
+  // How many quarters go to wgmma at once. The narrowest tile's are too short to hide an unpacking.
+  static constexpr int kBatch = kTokens == 16 && Unpacker::kTerms == 1 ? 2 : 1;
+  // Two teams have no registers for two batches of three terms, and overlap with each other.
+  static constexpr bool kOverlaps = kTeams == 1 || Unpacker::kTerms == 1;
 
   struct State {
     LaneWeights<Unpacker> weights;
-    uint32_t x;
+    float scales[2];
   };
 
-  __device__ __forceinline__ State Prepare(uint32_t x, uint32_t w) const {
+  __device__ __forceinline__ static State Prepare(const Multiplication& job, uint32_t w) {
     const SharedTable table = ShareTable<Unpacker, Unpacker::kBits == 8 ? kWarp : 1>(
-        tables, kTeams * kSlabThreads, [] {});
+        job.tables, kTeams * kSlabThreads, [] {});
     if constexpr (Unpacker::kUsesTable) SyncFirst<kTeams * kSlabThreads>();
-    return {LaneWeights<Unpacker>(w, threadIdx.x / kWarp % kSlabs, layout.words, table), x};
+    return {LaneWeights<Unpacker>(w, threadIdx.x / kWarp % kSlabs, job.layout.words, table)};
+  }
+
+  __device__ __forceinline__ static void Begin(State& state, const Multiplication& job,
+                                               const BlockWork& work)
+    requires kConverts
+  {
+    const float* ranges = Moved(job.columns, work.offset) +
+                          int64_t{work.tile_n} * PackedLayout::kRows +
+                          threadIdx.x / kWarp % kSlabs * 16;
+    for (int i = 0; i < 2; ++i) state.scales[i] = PowerScale(ranges[OutputOfSum<float>(2 * i)]).up;
   }
 
   // A batch is unpacked while the one before it multiplies.
@@ -56,35 +47,45 @@ struct PackedOperands {
                                                   const auto& released) {
 #pragma unroll
     for (int first = 0; first < 4; first += kBatch) {
-      uint32_t a[kBatch][2][4];
+      uint32_t a[kBatch][kFragments][4];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) state.weights.Unpack(w, first + i, a[i]);
+#pragma unroll
+      for (int i = 0; i < 8 * kBatch && kConverts; ++i) {
+        uint32_t& pair = a[i / 8][i / 4 % 2][i % 4];
+        pair = NarrowPair<Value>(__uint_as_float(pair << 16) * state.scales[i % 2],
+                                 __uint_as_float(pair & 0xffff0000U) * state.scales[i % 2]);
+      }
       const uint64_t b =
-          SwizzledOperand(state.x + x) + (first / 2 * X::kPanelBytes + first % 2 * 64) / 16;
+          SwizzledOperand(x) + (first / 2 * XTile<kTokens>::kPanelBytes + first % 2 * 64) / 16;
+      // Or the compiler would put the last of the unpacking between two wgmma.
+      if constexpr (Unpacker::kTerms > 1) Pin(reinterpret_cast<uint32_t (&)[4 * kFragments]>(a));
       BeginWgmma();
 #pragma unroll
-      for (int i = 0; i < 2 * kBatch; ++i)
-        Wgmma<typename Unpacker::Value>(sums, a[i / 2][i % 2], b + 2 * i);
+      for (int i = 0; i < kFragments * kBatch; ++i)
+        Wgmma<Value>(sums, a[i / kFragments][i % kFragments], b + i / kFragments * 4 + i % 2 * 2);
       CommitWgmma();
-      AwaitWgmma<1>();
+      AwaitWgmma<kOverlaps ? 1 : 0>();
       if (first == 0) released();
     }
   }
 };
 
 template <class T>
-void LaunchHopper(const ops::MatmulTask& task, const MatmulPlan& plan, Launcher& launcher) {
-  const ops::Dense& dense = task.dense;
-  CUtensorMap x_map{};
-  launcher.Note(MapMatrix(dense.x, 2, dense.m, dense.k, plan.tokens, x_map));
-  VisitUnpacker<T>(task.weights, plan.packed.bits, [&]<class Unpacker>(Unpacker, const auto&) {
-    VisitTile(plan.tokens, [&]<int kTokens>() {
-      if constexpr (HasTile(kTokens, Unpacker::kWideTiles)) {
-        VisitFastest<Unpacker, kTokens>(plan.packed, [&]<class Fastest>(Fastest) {
-          const PackedOperands<Fastest, kTokens> operands{x_map,
-                                                          static_cast<const uint8_t*>(task.packed),
-                                                          task.weights.storage.tables, plan.packed};
-          LaunchHopperKernel<kTokens>(operands, dense, plan, launcher);
+void LaunchHopper(const Multiplication& job, const format::Matrix& weights, const MatmulPlan& plan,
+                  Launcher& launcher) {
+  VisitUnpacker<T>(weights, job.layout, [&]<class Unpacker>(Unpacker) {
+    VisitTile<kHopperTiles>(plan.tokens, [&]<int kTokens>() {
+      if constexpr (std::is_same_v<T, format::BF16> && !FragmentUnpacker<Unpacker> &&
+                    HasConvertingTile(kTokens, Unpacker::kAllTiles)) {
+        if (plan.feed.dtype == DType::kF16) {
+          return LaunchHopperKernel<kTokens>(PackedOperands<Unpacker, kTokens, true>{}, job, plan,
+                                             launcher);
+        }
+      }
+      if constexpr (HasTile(kTokens, Unpacker::kAllTiles, Unpacker::kBits)) {
+        VisitFastest<Unpacker, kTokens>(job.layout, [&]<class Fastest>(Fastest) {
+          LaunchHopperKernel<kTokens>(PackedOperands<Fastest, kTokens>{}, job, plan, launcher);
         });
       } else {
         launcher.Note(cudaErrorInvalidConfiguration);

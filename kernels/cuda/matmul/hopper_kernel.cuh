@@ -3,39 +3,50 @@
 // Each team of eight warps multiplies stages of a ring, which its feeder, one thread, fills with
 // TMA. Where there are few tiles, the blocks that split K form a cluster, so nothing but y is
 // written to device memory. Where there are many, a block takes one after another, and loads the
-// next while it writes the last.
+// next while it writes the last. Two such blocks may be a *pair*: each loads half of their x, for
+// both.
 //
-// *Operands* are a kernel parameter that knows what a stage holds:
+// *Operands* are a kernel parameter that knows the weights' half of a stage:
 //
-//   kXBytes, weight_bytes()            its two halves; the first is a multiple of 1024
+//   Sum, kXBytes                       the sums' type; and the size of a value of x
 //   kTeams                             1, or 2 teams that take the stages in turn
-//   Anticipate(work)                   starts to fetch what the first copies will wait for
-//   Request(work, step, idle, x, w, full)
-//                                      starts the copies; if `idle`, of an x that is all zeros
-//   Prepare(x, w)                      given the first stage, returns a multiplying thread's state
+//   kManyRegisters                     whether a thread needs more than 168
+//   WeightBytes(job)                   of one stage
+//   Anticipate(job, work, steps)       starts to fetch what the first copies will wait for
+//   Request(job, work, step, w, full)  starts the copy
+//   Prepare(job, w)                    given the first stage, returns a multiplying thread's state
+//   Begin(state, job, work)            if it has that, comes before a tile's first step
 //   Multiply(state, x, w, sums, released)
-//                                      takes offsets from the first stage, and returns with wgmma
-//                                      still running, having called `released` once the step
-//                                      before no longer reads its stage
+//                                      takes x's address and the offset from the first stage. It
+//                                      may return with wgmma still running, having called
+//                                      `released` once the step before no longer reads its stage
+//   Fold(state, w, sums)               if it has that, follows every kFoldedSteps, and the last
 #pragma once
 
 #include "kernels/cuda/matmul/hopper_epilogue.cuh"
+#include "kernels/cuda/matmul/wgmma.cuh"
 
 namespace quantd::cuda {
 
-// The widest tile needs more registers than nine equal warps can have. It gets a whole third
+// Nine equal warps can have 168 registers each, and eighteen 96. For more, the feeders get a whole
 // warpgroup, which can give its registers up.
-template <int kTokens, int kTeams>
-inline constexpr int kHopperThreads = kTeams * kSlabThreads + (kTokens == 256 ? 4 : kTeams) * kWarp;
+template <class Operands>
+inline constexpr bool kTradesRegisters = Operands::kManyRegisters || Operands::kTeams == 2;
+template <class Operands>
+inline constexpr int kHopperThreads =
+    Operands::kTeams * kSlabThreads + (kTradesRegisters<Operands> ? 4 : 1) * kWarp;
 
-inline constexpr int kBarrierBytes = 2 * kMaxStages * 8;
+inline constexpr int kAnticipatedSteps = 4;
+inline constexpr int kFoldedSteps = 4;
 
 struct HopperSchedule {
+  CUtensorMap x_map;
   TileGrid grid;
-  // Tiles times splits. With fewer blocks than that, `direct` must be set.
-  uint32_t jobs;
   int stages;
+  // With fewer blocks than jobs, it must be set.
   bool direct;
+  // Whether two teams each take jobs of their own, so that one multiplies while the other writes.
+  bool apart;
 };
 
 // Gives the first team the sums of both.
@@ -55,20 +66,25 @@ __device__ __forceinline__ void AddTeams(Sum (&sums)[kCount], int team, Sum* sec
   SyncFirst<2 * kSlabThreads>();
 }
 
-template <int kTokens, class Operands, class Finish>
-__global__ void __launch_bounds__((kHopperThreads<kTokens, Operands::kTeams>), 1)
-    HopperKernel(const __grid_constant__ Operands operands,
-                 const __grid_constant__ Epilogue<Finish> epilogue, const HopperSchedule schedule) {
-  using Sum = typename Epilogue<Finish>::Sum;
+template <int kTokens, class Operands>
+__global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
+    HopperKernel(const __grid_constant__ HopperSchedule schedule,
+                 const __grid_constant__ Operands operands,
+                 const __grid_constant__ Multiplication job) {
+  using Sum = typename Operands::Sum;
   constexpr int kTeams = Operands::kTeams;
+  constexpr int kPanelBytes = XTile<kTokens>::kPanelBytes;
+  constexpr int kXBytes = Operands::kXBytes * kPanelBytes;
   extern __shared__ uint4 shared[];
+  const TileGrid& grid = schedule.grid;
+  const bool paired = kTokens > 64 && grid.abreast > 1;
   // The swizzle is a function of the address, and repeats every 1024 bytes. The barriers lie just
   // before the ring. The shuffles keep these in uniform registers.
   const uint32_t start = SharedAddress(shared);
   const uint32_t x_ring = __shfl_sync(kAllLanes, (start + kBarrierBytes + 1023) & ~1023U, 0);
-  const int w_bytes = __shfl_sync(kAllLanes, operands.weight_bytes(), 0);
+  const int w_bytes = __shfl_sync(kAllLanes, Operands::WeightBytes(job), 0);
   const int stages = schedule.stages;
-  const uint32_t w_ring = x_ring + stages * Operands::kXBytes;
+  const uint32_t w_ring = x_ring + stages * kXBytes;
   const auto sums_at = [&](uint32_t address) {
     return reinterpret_cast<Sum*>(reinterpret_cast<uint8_t*>(shared) + (address - start));
   };
@@ -78,104 +94,160 @@ __global__ void __launch_bounds__((kHopperThreads<kTokens, Operands::kTeams>), 1
   // The shuffle tells the assembler that a warp takes one branch as a whole, which wgmma needs.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   // A barrier is set up by a whole warp's data path, so each stage gets a warp of its own.
-  static_assert(kMaxStages <= kSlabs);
+  static_assert(kTeamStages <= kSlabs);
   if (threadIdx.x == kTeams * kSlabThreads) {
-    operands.Anticipate(schedule.grid.WorkOf(blockIdx.x));
+    Prefetch(schedule.x_map);
+    // Groups are not known yet.
+    if (grid.groups.list == nullptr)
+      operands.Anticipate(job, grid.WorkOf(blockIdx.x), kAnticipatedSteps);
   } else if (warp < stages && threadIdx.x % kWarp == 0) {
     full(warp).Init(1);
-    empty(warp).Init(kSlabThreads);
+    empty(warp).Init(kSlabThreads + (paired ? kSlabs : 0));
     Barrier::Publish();
   }
-  __syncthreads();
+  if (paired) {
+    cooperative_groups::this_cluster().sync();
+  } else {
+    __syncthreads();
+  }
+  if (grid.groups.independent) {
+    __threadfence();
+  } else {
+    AwaitEarlierKernels();
+  }
+  const uint32_t jobs = __shfl_sync(kAllLanes, grid.Jobs(), 0);
 
+  // How many teams share a job, and the jobs from one of a team's to its next.
+  const int sharing = kTeams == 2 && !schedule.apart ? 2 : 1;
+  const uint32_t stride = gridDim.x * (kTeams / sharing);
+  const auto first_job = [&](int team) {
+    return blockIdx.x + (sharing == 1 ? team : 0) * gridDim.x;
+  };
   const int team = warp / kSlabs;
   if (team == kTeams) {
-    if constexpr (kTokens == 256) ShrinkRegisters<40>();
+    if constexpr (kTradesRegisters<Operands>) ShrinkRegisters<kTeams == 2 ? 32 : 40>();
     const int fed = warp % kSlabs;
     if (fed >= kTeams || !Elected()) return;
+    const int half = paired ? blockIdx.x % 2 * (kTokens / 2) : 0;
     RingCursor at{fed};
-    for (uint32_t job = blockIdx.x; job < schedule.jobs; job += gridDim.x) {
-      const BlockWork work = schedule.grid.WorkOf(job);
+    const int first_step = sharing == 1 ? 0 : fed;
+    for (uint32_t number = first_job(fed); number < jobs; number += stride) {
+      const BlockWork work = grid.WorkOf(number);
+      const int top = static_cast<int>(work.top) * job.terms + half;
 #pragma unroll 1
-      for (int step = fed; step - fed < work.steps; step += kTeams, at.Advance(stages, kTeams)) {
+      for (int step = first_step; step - first_step < work.steps;
+           step += sharing, at.Advance(stages, kTeams)) {
         // On the first lap this does not wait: a new barrier counts as having ended an odd phase.
         empty(at.stage).Await(at.lap ^ 1);
-        full(at.stage).ArriveExpecting(Operands::kXBytes + w_bytes);
-        // An odd step out is paired with one that adds nothing.
-        operands.Request(work, static_cast<int>(work.first_step) + min(step, work.steps - 1),
-                         step >= work.steps, x_ring + at.stage * Operands::kXBytes,
-                         w_ring + at.stage * w_bytes, full(at.stage));
+        full(at.stage).ArriveExpecting(kXBytes + w_bytes);
+        // An odd step out is paired with one whose x lies outside the matrix, and so is zeros.
+        const int real = work.first_step + min(step, work.steps - 1);
+        operands.Request(job, work, real, w_ring + at.stage * w_bytes, full(at.stage));
+#pragma unroll
+        for (int panel = 0; panel < Operands::kXBytes; ++panel) {
+          CopyBox(x_ring + at.stage * kXBytes + panel * kPanelBytes + half * 128, schedule.x_map,
+                  step < work.steps ? top : -kTokens, real * PackedLayout::kDepth + panel * 64,
+                  full(at.stage), paired);
+        }
       }
     }
+    // The next kernel waits only for this one.
+    if (grid.groups.independent) AwaitEarlierKernels();
     return;
   }
-  if constexpr (kTokens == 256) GrowRegisters<232>();
+  if constexpr (kTradesRegisters<Operands>) GrowRegisters<kTeams == 2 ? 112 : 232>();
 
-  if (warp == 0) epilogue.Anticipate(schedule.grid.WorkOf(blockIdx.x));
+  if (warp == 0 && grid.groups.list == nullptr) {
+    Epilogue<Sum>{job}.Anticipate(int64_t{grid.WorkOf(blockIdx.x).tile_n} * PackedLayout::kRows +
+                                  threadIdx.x * 4);
+  }
+  const int partner =
+      paired && threadIdx.x % kWarp == 0 ? static_cast<int>(blockIdx.x % 2 ^ 1) : -1;
   RingCursor at{team};
-  auto state = operands.Prepare(x_ring, w_ring);
-  for (uint32_t job = blockIdx.x; job < schedule.jobs; job += gridDim.x) {
-    const BlockWork work = schedule.grid.WorkOf(job);
+  auto state = operands.Prepare(job, w_ring);
+  constexpr bool kFolds = requires { &Operands::Fold; };
+  for (uint32_t number = first_job(team); number < jobs; number += stride) {
+    if constexpr (requires { operands.Begin(state, job, BlockWork()); })
+      operands.Begin(state, job, grid.WorkOf(number));
+    if (grid.groups.list != nullptr) PrefetchNear(grid.GroupOf(number));
     int held = -1;
     // Every thread arrives for itself. One for each warp is no faster, and racecheck cannot follow
     // it.
     const auto release = [&] {
-      if (held >= 0) empty(held).Arrive();
+      empty(held).ArriveIf(held >= 0);
+      if constexpr (kTokens > 64) empty(held).ArriveAt(held >= 0 ? partner : -1);
     };
     Sum sums[kTokens / 2] = {};
     Pin(sums);
     // With a path that skips the loop, the assembler would serialize every wgmma. So every job has
     // the same number of stages for each team; see the feeder.
-    int steps_left = (work.steps + kTeams - 1) / kTeams;
+    int steps_left = (grid.StepsOf(number) + sharing - 1) >> (sharing - 1);
     do {
-      full(at.stage).Await(at.lap);
-      operands.Multiply(state, at.stage * Operands::kXBytes, at.stage * w_bytes, sums, release);
-      held = at.stage;
-      at.Advance(stages, kTeams);
-    } while (--steps_left > 0);
-    AwaitWgmma<0>();
+      int run = kFolds ? min(steps_left, kFoldedSteps) : steps_left;
+      steps_left -= run;
+      do {
+        full(at.stage).Await(at.lap);
+        operands.Multiply(state, x_ring + at.stage * kXBytes, at.stage * w_bytes, sums, release);
+        held = at.stage;
+        at.Advance(stages, kTeams);
+      } while (--run > 0);
+      AwaitWgmma<0>();
+      if constexpr (kFolds) operands.Fold(state, held * w_bytes, sums);
+    } while (kFolds && steps_left > 0);
     Pin(sums);
     release();
-    if constexpr (kTeams == 2) {
+    if (sharing == 2) {
       AddTeams(sums, team, sums_at(w_ring + stages * w_bytes));
       if (team != 0) continue;
     }
-
-    const int64_t top = int64_t{work.tile_m} * kTokens;
-    const int64_t left = int64_t{work.tile_n} * PackedLayout::kRows;
+    // Only now, since the loop has no registers to spare.
+    const BlockWork work = grid.WorkOf(Keep(number));
     if (schedule.direct) {
-      epilogue.WriteDirect(sums, top, left);
+      WriteDirect(job, work, sums);
     } else {
-      epilogue.WriteShared(sums, sums_at(x_ring), top, left, work.split, schedule.grid.splits);
+      WriteShared(job, work, sums, sums_at(x_ring), grid.splits);
     }
   }
+  // A block's shared memory must outlive its neighbours' use of it.
+  if (team == 0 && (paired || grid.splits > 1)) ClusterFarewell();
 }
 
-// Calls `f<kTokens>()` for the one of kHopperTiles that is `tokens`.
-template <class F>
-void VisitTile(int tokens, const F& f) {
-  [&]<size_t... kAt>(std::index_sequence<kAt...>) {
-    format::VisitWidth<kHopperTiles[kAt]...>(tokens, f);
-  }(std::make_index_sequence<kHopperTiles.size()>());
-}
-
-template <int kTokens, class Operands, class Finish>
-void LaunchHopperKernel(const Operands& operands, const Finish& finish, const MatmulPlan& plan,
+template <int kTokens, class Operands>
+void LaunchHopperKernel(const Operands& operands, const Multiplication& job, const MatmulPlan& plan,
                         Launcher& launcher) {
-  const Epilogue<Finish> epilogue{finish};
-  const ops::Dense& dense = epilogue.dense();
-  const TileGrid grid(format::CeilDiv(dense.n, PackedLayout::kRows),
-                      format::CeilDiv(dense.k, PackedLayout::kDepth), plan.splits);
-  const int64_t jobs = grid.Blocks(dense.m, kTokens);
-  const bool direct = plan.splits == 1 && epilogue.vectors() && jobs <= INT32_MAX;
-  const int64_t resident = launcher.gpu().multiprocessors;
-  const int ring = plan.stages * (Operands::kXBytes + operands.weight_bytes()) +
-                   TeamSumBytes(Operands::kTeams, kTokens);
-  launcher.Launch(
-      HopperKernel<kTokens, Operands, Finish>,
-      {direct ? std::min(jobs, resident) : jobs, kHopperThreads<kTokens, Operands::kTeams>,
-       std::max(ring, kTokens * kSumPitch * 4) + kBarrierBytes + 1024, plan.splits},
-      operands, epilogue, HopperSchedule{grid, static_cast<uint32_t>(jobs), plan.stages, direct});
+  const ops::Dense& dense = job.dense;
+  HopperSchedule schedule{
+      {},
+      {job, kTokens, PackedLayout::kRows, PackedLayout::kDepth, plan.splits, plan.chunks},
+      plan.stages};
+  launcher.Note(MapMatrix(dense.x, Operands::kXBytes, dense.m * job.terms, dense.k,
+                          kTokens / plan.chunks, schedule.x_map));
+  const int64_t jobs = schedule.grid.MostJobs();
+  schedule.direct =
+      plan.splits == 1 && CanWriteDirect<typename Operands::Sum>(job) && jobs <= INT32_MAX;
+  const int64_t resident = int64_t{launcher.gpu().clusters.at(plan.chunks)} * plan.chunks;
+  schedule.apart = schedule.direct && jobs > resident && schedule.grid.steps <= 32;
+  launcher.Launch(HopperKernel<kTokens, Operands>,
+                  {schedule.direct ? std::min(jobs, resident) : jobs, kHopperThreads<Operands>,
+                   plan.shared_bytes, plan.splits * plan.chunks, true},
+                  schedule, operands, job);
 }
+
+// The weights' half of the operands, for any packed layout.
+struct PackedSource {
+  QUANTD_HD static int WeightBytes(const Multiplication& job) { return job.layout.chunk_bytes(); }
+
+  __device__ __forceinline__ static void Anticipate(const Multiplication& job,
+                                                    const BlockWork& work, int steps) {
+    PrefetchBulk(ChunkOf(job, work, work.tile_n, work.first_step),
+                 min(work.steps, steps) * WeightBytes(job));
+  }
+
+  __device__ __forceinline__ static void Request(const Multiplication& job, const BlockWork& work,
+                                                 int step, uint32_t w, Barrier full) {
+    const bool once = job.groups.list != nullptr || work.rows == job.dense.m;
+    CopyBulk(w, ChunkOf(job, work, work.tile_n, step), WeightBytes(job), full, once);
+  }
+};
 
 }  // namespace quantd::cuda

@@ -38,33 +38,19 @@ template <class T, int kBits>
 struct TableUnpacker : UnpackerOf<T, kBits> {
   static constexpr bool kUsesTable = true;
 
-  // Each half of a word is of one row, as PlanesUnpacker needs.
-  __device__ static constexpr int BitOf(int i, int half) {
-    return i % 2 * 16 + (i / 2 * 2 + half) * kBits;
-  }
-  __device__ static uint32_t Pack(const auto& params) {
-    if constexpr (requires { params.absmax; }) {
-      return __float_as_uint(params.absmax);
-    } else {
-      return __float_as_uint(params.scale);
-    }
+  __device__ static constexpr int BitOf(int i, int half) { return TableBitOf(kBits, i, half); }
+  __device__ static uint32_t Pack(const auto& params) { return __float_as_uint(ScaleOf(params)); }
+  __device__ __forceinline__ static float Level(uint32_t word, int i, int half, SharedTable table) {
+    const int byte = 0x4440 + BitOf(i, half) / 8;
+    if constexpr (kBits == 8) return table[__byte_perm(word, 0, byte)];
+    // One shift and one mask turn four codes into offsets.
+    const uint32_t offsets = (half == 0 ? word << 2 : word >> 2) & 0x3c3c3c3cU;
+    return SharedTable{table.base, 0}[__byte_perm(offsets, 0, byte)];
   }
   __device__ __forceinline__ static uint32_t Unpack(uint32_t word, int i, uint32_t params,
                                                     SharedTable table) {
-    float values[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int byte = 0x4440 + BitOf(i, half) / 8;
-      if constexpr (kBits == 8) {
-        values[half] = table[__byte_perm(word, 0, byte)];
-      } else {
-        // One shift and one mask turn four codes into offsets.
-        const uint32_t offsets = (half == 0 ? word << 2 : word >> 2) & 0x3c3c3c3cU;
-        values[half] = SharedTable{table.base, 0}[__byte_perm(offsets, 0, byte)];
-      }
-    }
     const float absmax = __uint_as_float(params);
-    return NarrowPair<T>(values[0] * absmax, values[1] * absmax);
+    return NarrowPair<T>(Level(word, i, 0, table) * absmax, Level(word, i, 1, table) * absmax);
   }
 };
 

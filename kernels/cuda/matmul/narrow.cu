@@ -1,26 +1,29 @@
-// The matmul over packed weights for up to 16 rows of x, where only bandwidth and latency count.
+// The matmul over packed weights for up to 16 tokens, where only bandwidth and latency count.
 //
 // A block has just 32 outputs, so that even a small matrix fills the GPU without splitting K across
 // blocks. Its warps take the steps along K in turn. Each streams its own through two stages of
 // shared memory, so no warp waits for another until they add their sums.
+#include "kernels/cuda/matmul/epilogue.cuh"
 #include "kernels/cuda/matmul/packed_step.cuh"
 
 namespace quantd::cuda {
 namespace {
 
 constexpr int kOutputs = kNarrowSlabs * 16;
+// Of each warp's steps.
+constexpr int kPrefetched = 2;
 
 template <class Unpacker, int kTokens>
-__global__ void __maxnreg__(80)
-    NarrowKernel(const uint8_t* __restrict__ packed, PackedLayout layout, const void* tables,
-                 const __grid_constant__ ops::Dense dense) {
+__global__ void __maxnreg__(80) NarrowKernel(const __grid_constant__ Multiplication job) {
+  const ops::Dense& dense = job.dense;
+  const PackedLayout& layout = job.layout;
   constexpr int kCodeBytes = kOutputs * PackedLayout::kDepth * Unpacker::kBits / 8;
   constexpr int kPieces = kSlabs / kNarrowSlabs;
   extern __shared__ uint4 shared[];
   const int lane = threadIdx.x % kWarp;
   // The shuffle lets the assembler keep the loop in uniform registers.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
-  const int m = static_cast<int>(dense.m);
+  const int m = static_cast<int>(dense.m) * job.terms;
   const int k = static_cast<int>(dense.k);
   const int steps = static_cast<int>(layout.steps);
   const int stage_bytes = NarrowStageBytes(layout, m);
@@ -32,7 +35,7 @@ __global__ void __maxnreg__(80)
   // parameters, and sixteen a row of x.
   const int piece = blockIdx.x % kPieces;
   const uint8_t* chunk =
-      packed + (blockIdx.x / kPieces * layout.steps + warp) * layout.chunk_bytes();
+      job.packed + (blockIdx.x / kPieces * layout.steps + warp) * layout.chunk_bytes();
   const uint8_t* codes = chunk + piece * kCodeBytes + lane * 16;
   const uint8_t* params =
       chunk + kPieces * kCodeBytes + (lane / 8 * kPieces + piece) * 128 + lane % 8 * 16;
@@ -61,14 +64,23 @@ __global__ void __maxnreg__(80)
     }
     CommitCopies();
   };
-  const SharedTable table = ShareTable<Unpacker, 1>(tables, kNarrowWarps * kWarp, [&] {
+  // While an earlier kernel ends. A lane takes one line of a step's codes, or of its parameters.
+#pragma unroll
+  for (int i = 0; i < kPrefetched; ++i) {
+    if (warp + i * kNarrowWarps >= steps) break;
+    if (lane * 128 < kCodeBytes) Prefetch(codes + i * stride + lane * (128 - 16));
+    if (copies_params && lane % 8 == 0) Prefetch(params + i * stride);
+  }
+  AwaitEarlierKernels();
+  const SharedTable table = ShareTable<Unpacker, 1>(job.tables, kNarrowWarps * kWarp, [&] {
     request(warp, 0);
     request(warp + kNarrowWarps, stage_bytes);
   });
   const int64_t output = int64_t{blockIdx.x} * kOutputs + lane;
-  if (warp == 0) PrefetchBias(dense, output);
+  const Epilogue<float> epilogue{job};
+  if (warp == 0) epilogue.Anticipate(output);
   if constexpr (Unpacker::kUsesTable) __syncthreads();
-  LaneWeights<Unpacker, kNarrowSlabs> weights(first, 0, layout.words, table);
+  LaneWeights<Unpacker, kNarrowSlabs, kNarrowSlabs> weights(first, 0, layout.words, table);
   // Tokens past the last repeat it, and their sums are dropped.
   uint32_t tokens[kTokens / 8];
 #pragma unroll
@@ -109,36 +121,38 @@ __global__ void __maxnreg__(80)
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i) {
       if (TokenOfSum(i) >= m) continue;
-      reinterpret_cast<float*>(stages)[TokenOfSum(i) * kOutputs + slab * 16 + OutputOfSum(i)] =
-          sums[slab][i];
+      reinterpret_cast<float*>(
+          stages)[TokenOfSum(i) * kOutputs + slab * 16 + OutputOfSum<float>(i)] = sums[slab][i];
     }
   }
+  const auto column = epilogue.ColumnAt(output);
   __syncthreads();
-  for (int token = warp; token < m && output < dense.n; token += kNarrowWarps) {
+  for (int row = warp; row < dense.m && output < dense.n; row += kNarrowWarps) {
+    const float row_gain = epilogue.RowGain(row);
     float sum = 0;
+#pragma unroll 1
+    for (int token = (row + 1) * job.terms - 1; token >= row * job.terms; --token) {
 #pragma unroll
-    for (int from = 0; from < kNarrowWarps; ++from) {
-      sum += reinterpret_cast<const float*>(
-          shared)[from * (stage_bytes / 2) + token * kOutputs + lane];
+      for (int from = 0; from < kNarrowWarps; ++from) {
+        sum += reinterpret_cast<const float*>(
+            shared)[from * (stage_bytes / 2) + token * kOutputs + lane];
+      }
     }
-    dense(token, output, sum);
+    epilogue.Write(row, output, sum, row_gain, column);
   }
 }
 
 }  // namespace
 
-void LaunchNarrow(const ops::MatmulTask& task, const MatmulPlan& plan, Launcher& launcher) {
+void LaunchNarrow(const Multiplication& job, const format::Matrix& weights, const MatmulPlan& plan,
+                  Launcher& launcher) {
   static_assert(kOutputs == kWarp, "a lane adds up one output");
-  const ops::Dense& dense = task.dense;
-  const LaunchShape shape{
-      format::CeilDiv(dense.n, kOutputs), kNarrowWarps * kWarp,
-      kNarrowWarps * 2 * NarrowStageBytes(plan.packed, static_cast<int>(dense.m))};
-  VisitUnpacker(task.weights, plan.packed.bits, [&]<class Unpacker>(Unpacker, const auto&) {
+  const LaunchShape shape{format::CeilDiv(job.dense.n, kOutputs), kNarrowWarps * kWarp,
+                          plan.shared_bytes, 1, true};
+  VisitUsualUnpacker(weights, job.layout.bits, [&]<class Unpacker>(Unpacker, const auto&) {
     format::VisitWidth<8, 16>(plan.tokens, [&]<int kTokens>() {
-      VisitFastest<Unpacker, kTokens>(plan.packed, [&]<class Fastest>(Fastest) {
-        launcher.Launch(NarrowKernel<Fastest, kTokens>, shape,
-                        static_cast<const uint8_t*>(task.packed), plan.packed,
-                        task.weights.storage.tables, dense);
+      VisitFastest<Unpacker, kTokens>(job.layout, [&]<class Fastest>(Fastest) {
+        launcher.Launch(NarrowKernel<Fastest, kTokens>, shape, job);
       });
     });
   });

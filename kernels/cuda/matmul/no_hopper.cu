@@ -4,13 +4,23 @@
 namespace quantd::cuda {
 
 template <class T>
-void LaunchHopper(const ops::MatmulTask& /*task*/, const MatmulPlan& /*plan*/, Launcher& launcher) {
+void LaunchHopper(const Multiplication& /*job*/, const format::Matrix& /*weights*/,
+                  const MatmulPlan& /*plan*/, Launcher& launcher) {
   launcher.Note(cudaErrorNoKernelImageForDevice);
 }
-template void LaunchHopper<format::F16>(const ops::MatmulTask&, const MatmulPlan&, Launcher&);
-template void LaunchHopper<format::BF16>(const ops::MatmulTask&, const MatmulPlan&, Launcher&);
+template void LaunchHopper<format::F16>(const Multiplication&, const format::Matrix&,
+                                        const MatmulPlan&, Launcher&);
+template void LaunchHopper<format::BF16>(const Multiplication&, const format::Matrix&,
+                                         const MatmulPlan&, Launcher&);
+template void LaunchHopper<float>(const Multiplication&, const format::Matrix&, const MatmulPlan&,
+                                  Launcher&);
 
-void LaunchHopperInt8(const ops::Int8Layer& /*layer*/, const MatmulPlan& /*plan*/,
+void LaunchHopperFp8(const Multiplication& /*job*/, DType /*scales*/, const MatmulPlan& /*plan*/,
+                     Launcher& launcher) {
+  launcher.Note(cudaErrorNoKernelImageForDevice);
+}
+
+void LaunchHopperInt8(const Multiplication& /*job*/, const MatmulPlan& /*plan*/,
                       Launcher& launcher) {
   launcher.Note(cudaErrorNoKernelImageForDevice);
 }

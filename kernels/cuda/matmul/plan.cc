@@ -2,228 +2,218 @@
 
 #include <algorithm>
 
-#include "kernels/method/search.h"
-#include "kernels/ops/int8_layer.h"
-#include "kernels/ops/passes.h"
-
 namespace quantd::cuda {
 namespace {
 
 using format::CeilDiv;
 using Kernel = MatmulPlan::Kernel;
 
-// Barriers, a small table, alignment, and what the driver keeps for each block.
-constexpr int kSharedOverhead = 3 * 1024;
+constexpr int kRows = PackedLayout::kRows;
+constexpr int kDepth = PackedLayout::kDepth;
 
-bool UsesTensorCores(DType weights, DType x) { return weights != DType::kF32 && x == weights; }
+// Only for kEveryTile is a tile offered that is wider than one which holds all the tokens.
+enum class Purpose : uint8_t { kMatmul, kGroups, kEveryTile };
 
-PackedLayout PackedLayoutFor(const format::Matrix& weights, bool transpose, DType x) {
-  return transpose && UsesTensorCores(weights.dtype, x) ? PackedLayoutOf(weights) : PackedLayout{};
-}
+// Offers every plan that suits a problem to `take`.
+template <class Take>
+class Candidates {
+ public:
+  Candidates(const Gpu& gpu, const ops::MatmulTask& task, Purpose purpose, const Take& take)
+      : gpu_(gpu),
+        task_(task),
+        dense_(task.dense),
+        packed_(PackedLayoutOf(task.weights, task.transpose || task.backward)),
+        int8_(ops::IsInt8Layer(task)),
+        purpose_(purpose),
+        take_(take) {}
 
-PackedLayout PackedLayoutFor(const ops::MatmulTask& task) {
-  return PackedLayoutFor(task.weights, task.transpose, task.dense.x_dtype);
-}
-
-// Whether the kernels look codes up in a table of 256 entries.
-bool HasWideTable(const format::Matrix& weights) {
-  bool wide = false;
-  format::VisitDecoder(weights, [&]<class Decoder>(const Decoder& decoder, auto /*tag*/) {
-    wide = Decoder::kUnpacking == format::Unpacking::kScaledTable && decoder.codes.bits == 8;
-  });
-  return wide;
-}
-
-// Splits K until there are `wanted` blocks, while each keeps a few steps to amortize its start.
-int SplitsFor(int64_t tiles, int64_t steps, int64_t wanted) {
-  const int64_t splits = std::min(wanted / std::max<int64_t>(tiles, 1), steps / 4);
-  return static_cast<int>(std::clamp<int64_t>(splits, 1, 32));
-}
-
-// An estimate in microseconds. The constants are fits to `bench/run.py sweep` on an H100.
-double HopperCost(const Gpu& gpu, const ops::Dense& dense, const MatmulPlan& plan) {
-  const bool int8 = plan.packed.bits == 0;
-  const int64_t tiles = CeilDiv(dense.n, PackedLayout::kRows) * CeilDiv(dense.m, plan.tokens);
-  const auto waves = static_cast<double>(CeilDiv(tiles, gpu.clusters.at(plan.splits)));
-  const auto steps =
-      static_cast<double>(CeilDiv(dense.k, int64_t{PackedLayout::kDepth} * plan.splits));
-  // Unpacking or loading bounds a narrow tile's step, and the tensor cores a wide one's.
-  const double step = int8 ? 0.11 + 0.0018 * plan.tokens
-                           : std::max(0.24 + 0.0031 * plan.tokens, 0.0046 * plan.tokens);
-  const double computing = waves * steps * step;
-  // Each further row of tiles reads the weights again, from L2 at best.
-  const double passes = 0.73 + 0.27 * static_cast<double>(CeilDiv(dense.m, plan.tokens));
-  const double streaming =
-      passes * static_cast<double>(int8 ? dense.n * dense.k : plan.packed.bytes()) / 3.1e6;
-  const double ending =
-      plan.splits > 1 ? waves * (3.3 + 0.025 * plan.tokens) : 1.7 + waves * 0.023 * plan.tokens;
-  // The two never overlap fully, so more multiprocessors help even a plan that memory bounds.
-  return std::max(computing, streaming) + 0.23 * std::min(computing, streaming) + ending;
-}
-
-// The narrow kernel starts sooner and spreads more evenly, but each of its blocks reads all of x.
-bool PrefersNarrow(const Gpu& gpu, const ops::MatmulTask& task,
-                   const std::optional<MatmulPlan>& hopper) {
-  const ops::Dense& dense = task.dense;
-  const int64_t narrow_blocks = CeilDiv(dense.n, kNarrowSlabs * 16);
-  if (narrow_blocks <= gpu.multiprocessors && dense.k <= 8192) {
-    return !hopper || dense.m <= 8 || 2 * narrow_blocks > gpu.multiprocessors;
-  }
-  if (!hopper) return dense.m <= 8;
-  // Only the Hopper kernel has room for an 8-bit table without bank conflicts.
-  if (dense.m > 4 || HasWideTable(task.weights)) return false;
-  // In these arithmetic sets the pace, and with so few rows the narrow kernel has less of it.
-  const bool laborious =
-      hopper->packed.bits == 2 || GgmlTypeOf(task.weights.scheme) == GgmlType::kQ4_K;
-  const int64_t blocks = hopper->packed.blocks * hopper->splits;
-  const int64_t places = format::RoundUp(blocks, gpu.multiprocessors);
-  return laborious || hopper->splits > 2 || blocks * 5 < places * 3;
-}
-
-std::optional<MatmulPlan> BestHopperPlan(const Gpu& gpu, const ops::MatmulTask& task) {
-  std::optional<MatmulPlan> best;
-  double best_cost = INFINITY;
-  for (const int tokens : kHopperTiles) {
-    for (const int splits : {1, 2, 3, 4, 6, 8}) {
-      const auto plan = HopperPlan(gpu, task, tokens, splits);
-      if (!plan) continue;
-      const double cost = HopperCost(gpu, task.dense, *plan);
-      if (cost < best_cost) {
-        best = plan;
-        best_cost = cost;
-      }
+  void OfferAll() {
+    if (packed_.bits == 0 && !int8_) return OfferPlain();
+    const Feed feed = int8_ ? Feed{DType::kI8} : FeedAs(OperandType());
+    if (task_.backward) return OfferBackward(feed);
+    // TMA counts in 32 bits, and one cluster's sums are int32.
+    const bool hopper = gpu_.hopper && std::max(dense_.m, dense_.n) < INT32_MAX / 4 &&
+                        dense_.k > 0 && !(int8_ && dense_.k > ops::kInt8SafeDepth);
+    OfferNarrow(feed);
+    if (!hopper || packed_.short_levels) OfferPortable(feed);
+    if (!hopper) return;
+    OfferHopper(feed, [&](int tokens) {
+      return int8_ ? HasInt8Tile(tokens) : HasTile(tokens, packed_.all_tiles, packed_.bits);
+    });
+    if (packed_.has_ranges && feed.terms > 1 && dense_.x_dtype == DType::kF16) {
+      OfferHopper(FeedAs(DType::kF16),
+                  [&](int tokens) { return HasConvertingTile(tokens, packed_.all_tiles); });
     }
-    if (tokens >= task.dense.m) break;
+    if (task_.fp8_rows && HasFp8Operands()) OfferHopper({DType::kF8E4M3, 1, true}, HasFp8Tile);
   }
+
+ private:
+  // f32 weights are unpacked to three terms of bf16.
+  DType OperandType() const {
+    return task_.weights.dtype == DType::kF16 ? DType::kF16 : DType::kBF16;
+  }
+
+  // Scaled by a power of two, a row of bf16 fits f16. The other way, f16 has too many digits.
+  Feed FeedAs(DType dtype) const {
+    const DType x = dense_.x_dtype;
+    int terms = 1;
+    if (x == DType::kF32) terms = dtype == DType::kF16 ? 2 : 3;
+    if (x == DType::kF16 && dtype == DType::kBF16) terms = 2;
+    // Rows must start on 16 bytes.
+    const bool staged = x != dtype || dense_.k % 8 != 0 || packed_.ordered || task_.fp8_rows;
+    return {dtype, task_.fp8_rows ? 1 : terms, staged};
+  }
+
+  // Codes that are exact in e4m3, with one scale for a chunk's row.
+  bool HasFp8Operands() const {
+    const auto is = [&]<class... Schemes>(Schemes...) {
+      return (std::holds_alternative<Schemes>(task_.weights.scheme) || ...);
+    };
+    return packed_.usual() && packed_.words == 1 && is(Fp8{}, Int4{}, Gptq{}, Awq{});
+  }
+
+  int WeightBytes() const { return int8_ ? kRows * kDepth : packed_.chunk_bytes(); }
+  int XBytes(const Feed& feed, int tokens) const {
+    return tokens * kDepth * static_cast<int>(SizeOf(feed.dtype));
+  }
+  bool HoldsAll(const Feed& feed, int tokens) const {
+    return purpose_ != Purpose::kEveryTile && tokens / feed.terms >= dense_.m;
+  }
+
+  // Until each multiprocessor has so many blocks, while each keeps a few steps to pay for its
+  // start.
+  int SplitsFor(int rows, int outputs, int64_t blocks) const {
+    const int64_t tiles =
+        std::max<int64_t>(CeilDiv(dense_.m, rows) * CeilDiv(dense_.n, outputs), 1);
+    return static_cast<int>(std::clamp<int64_t>(
+        std::min(blocks * gpu_.multiprocessors / tiles, dense_.k / 512), 1, 32));
+  }
+
+  void OfferBackward(const Feed& feed) {
+    const int bytes = std::max(2 * WeightBytes(), kRows / 16 * kBackwardTile * SumPitch(1) * 4);
+    take_({Kernel::kBackward, kBackwardTile, 1, SplitsFor(kBackwardTile / feed.terms, kDepth, 2), 2,
+           bytes, feed, packed_});
+  }
+
+  void OfferPlain() {
+    take_({.kernel = Kernel::kPlain,
+           .tokens = kPlainTile,
+           .splits = SplitsFor(kPlainTile, kPlainTile, 8),
+           .feed = {DType::kF32, 1, task_.fp8_rows}});
+  }
+
+  void OfferNarrow(const Feed& feed) {
+    if (int8_ || !packed_.usual() || dense_.m * feed.terms > 16) return;
+    const int tokens = static_cast<int>(dense_.m) * feed.terms;
+    const int bytes = 2 * kNarrowWarps * NarrowStageBytes(packed_, tokens);
+    if (bytes + 4 * packed_.table_entries >
+        (gpu_.hopper ? gpu_.shared_bytes : kPortableSharedBytes))
+      return;
+    take_({Kernel::kNarrow, tokens <= 8 ? 8 : 16, 1, 1, 2, bytes, feed, packed_});
+  }
+
+  void OfferHopper(const Feed& feed, const auto& has_tile) {
+    // It keeps a copy of an 8-bit table for each lane.
+    const int table_bytes = 4 * packed_.table_entries * (packed_.table_entries > 16 ? 32 : 1);
+    const auto* fp8 = std::get_if<Fp8>(&task_.weights.scheme);
+    constexpr int kLead = kBarrierBytes + 1024;
+    for (const int tokens : kHopperTiles) {
+      if (!has_tile(tokens)) continue;
+      const int teams = SizeOf(feed.dtype) == 1 ? 1 : UnpackingTeams(tokens);
+      const int stage = XBytes(feed, tokens) + WeightBytes();
+      const int sums = TeamSumBytes(teams, tokens);
+      // Each team has stages of its own, and at least two.
+      const int room = gpu_.shared_bytes - kLead - table_bytes - sums;
+      // Groups jump about in memory, and so wait longer for it.
+      const int most = kTeamStages * (purpose_ == Purpose::kGroups ? teams : 1);
+      const int stages = std::min(room / stage, most) / teams * teams;
+      if (stages < 2 * teams) continue;
+      const int bytes = kLead + std::max(stages * stage + sums, tokens * SumPitch(1) * 4);
+      const bool folds = feed.dtype == DType::kF8E4M3 && tokens <= kWidestFoldingTile &&
+                         fp8 != nullptr && fp8->scale != Fp8::Scale::kBlock;
+      for (const int splits : {1, 2, 3, 4, 6, 8}) {
+        if (splits > CeilDiv(dense_.k, kDepth) || gpu_.clusters.at(splits) == 0) break;
+        take_({Kernel::kHopper, tokens, 1, splits, stages, bytes, feed, packed_, 1, folds});
+      }
+      if (tokens > 64 && !int8_ && CeilDiv(dense_.n, kRows) % 2 == 0 && gpu_.clusters[2] > 0)
+        take_({Kernel::kHopper, tokens, 2, 1, stages, bytes, feed, packed_, 1, folds});
+      if (HoldsAll(feed, tokens)) break;
+    }
+  }
+
+  void OfferPortable(const Feed& feed) {
+    // Each split of int8 sums in int32, and the splits are added in int64.
+    const auto least = static_cast<int>(int8_ ? dense_.k / (ops::kInt8SafeDepth / 2) + 1 : 1);
+    for (const int tokens : kPortableTiles) {
+      bool built = false;
+      for (const auto& [chunks, teams] : {std::pair(1, 1), {1, 2}, {2, 1}}) {
+        if (!HasPortableTile(tokens, chunks, packed_.all_tiles, int8_, packed_.short_levels))
+          continue;
+        const int stage = XBytes(feed, tokens) + chunks * WeightBytes();
+        // A third stage is worth having while as many blocks still fit on a multiprocessor.
+        const int room = teams == 1 ? gpu_.shared_bytes / 3 : kPortableSharedBytes / 2;
+        const int stages = std::clamp(room / stage, 2, 4);
+        const int bytes = teams * std::max(stages * stage, tokens * SumPitch(chunks) * 4);
+        if (bytes + 4 * packed_.table_entries > kPortableSharedBytes) continue;
+        built = true;
+        for (const int more : {1, 2, 3, 4, 5, 6, 8, 12, 16}) {
+          if (more * teams > 1 && least * more * teams > CeilDiv(dense_.k, kDepth)) break;
+          take_({Kernel::kPortable, tokens, chunks, least * more, stages, bytes, feed, packed_,
+                 teams});
+        }
+      }
+      if (built && HoldsAll(feed, tokens)) break;
+    }
+  }
+
+  const Gpu& gpu_;
+  const ops::MatmulTask& task_;
+  const ops::Dense& dense_;
+  PackedLayout packed_;
+  bool int8_;
+  Purpose purpose_;
+  const Take& take_;
+};
+
+MatmulPlan Cheapest(const Gpu& gpu, const ops::MatmulTask& task, Purpose purpose, Runs runs) {
+  MatmulPlan best;
+  double best_cost = INFINITY;
+  const auto take = [&](const MatmulPlan& plan) {
+    if (purpose == Purpose::kGroups && (plan.kernel == Kernel::kNarrow || plan.packed.ordered ||
+                                        plan.partial_sums(task.dense) > 0))
+      return;
+    if (const double cost = CostOf(gpu, task, plan, runs); cost < best_cost) {
+      best = plan;
+      best_cost = cost;
+    }
+  };
+  Candidates(gpu, task, purpose, take).OfferAll();
   return best;
-}
-
-// These set all but the layout's size.
-template <class Decoder>
-PackedLayout Packing(const Decoder& decoder, int64_t cols) {
-  if (Decoder::kUnpacking == format::Unpacking::kNone) return {};
-  if constexpr (requires { decoder.Packable(); }) {
-    if (!decoder.Packable()) return {};
-  }
-  const auto bits = static_cast<int>(std::bit_ceil<unsigned>(decoder.codes.bits));
-  for (const int sets : {1, 2, 4}) {
-    if (decoder.Regular(PackedLayout::kDepth / sets, cols))
-      return {.bits = bits, .words = sets, .wide_tiles = bits == 4};
-  }
-  return {};
-}
-
-PackedLayout Packing(const format::MicroDecoder<4>& decoder, int64_t /*cols*/) {
-  return {.bits = 4, .words = kFp4Words, .wide_tiles = true, .has_gain = decoder.scales.nv};
-}
-
-PackedLayout Packing(const format::GgmlDecoder& decoder, int64_t /*cols*/) {
-  using Levels = format::GgmlLayout::Levels;
-  const Levels levels = decoder.codes.layout.levels;
-  if (levels != Levels::kEven)
-    return {.bits = 4, .words = levels == Levels::kFp4 ? kFp4Words : 4, .wide_tiles = true};
-  const GgmlForm form = FormOf(decoder.type);
-  return {form.bits, GgmlWords(form.span, form.nested, form.offsets)};
 }
 
 }  // namespace
 
-PackedLayout PackedLayoutOf(const format::Matrix& weights) {
-  const format::Storage& storage = weights.storage;
-  // Rows of x must start on 16 bytes.
-  if (storage.elements() == 0 || storage.cols % 8 != 0 || storage.cols > INT32_MAX / 2) return {};
-  PackedLayout layout;
-  format::VisitDecoder(
-      weights, [&](const auto& decoder, auto /*tag*/) { layout = Packing(decoder, storage.cols); });
-  if (layout.bits == 0) return {};
-  layout.blocks = CeilDiv(storage.rows, PackedLayout::kRows);
-  layout.steps = CeilDiv(storage.cols, PackedLayout::kDepth);
-  return layout;
-}
-
-std::optional<MatmulPlan> NarrowPlan(const Gpu& gpu, const ops::MatmulTask& task) {
-  const PackedLayout packed = PackedLayoutFor(task);
-  const int64_t m = task.dense.m;
-  if (packed.bits == 0 || m > 16) return std::nullopt;
-  const int bytes = 2 * kNarrowWarps * NarrowStageBytes(packed, static_cast<int>(m));
-  if (bytes + kSharedOverhead > gpu.shared_bytes) return std::nullopt;
-  return MatmulPlan{Kernel::kNarrow, m <= 8 ? 8 : 16, kNarrowWarps, 2, packed};
-}
-
-std::optional<MatmulPlan> HopperPlan(const Gpu& gpu, const ops::MatmulTask& task, int tokens,
-                                     int splits) {
-  constexpr int kDepth = PackedLayout::kDepth;
-  const ops::Dense& dense = task.dense;
-  const PackedLayout packed = PackedLayoutFor(task);
-  // TMA counts in 32 bits.
-  if (!gpu.hopper || std::max(dense.m, dense.n) > INT32_MAX / 2 ||
-      splits > CeilDiv(dense.k, kDepth)) {
-    return std::nullopt;
-  }
-  int stage = 0;
-  if (ops::IsInt8Layer(task)) {
-    // TMA needs rows that start on 16 bytes, and the sums are int32.
-    if (dense.k % 16 != 0 || dense.k > ops::kInt8SafeDepth) return std::nullopt;
-    stage = (tokens + PackedLayout::kRows) * kDepth;
-  } else {
-    if (packed.bits == 0 || !HasTile(tokens, packed.wide_tiles)) return std::nullopt;
-    stage = tokens * kDepth * 2 + packed.chunk_bytes();
-  }
-  const bool wide_table = HasWideTable(task.weights);
-  const int teams = packed.bits == 0 ? 1 : UnpackingTeams(tokens);
-  const int room = gpu.shared_bytes - kSharedOverhead - TeamSumBytes(teams, tokens) -
-                   (wide_table ? kWideTableBytes : 0);
-  // Each team has stages of its own, and at least two.
-  const int stages = std::min(room / stage, kMaxStages) / teams * teams;
-  if (stages < 2 * teams || gpu.clusters.at(splits) == 0) return std::nullopt;
-  return MatmulPlan{Kernel::kHopper, tokens, splits, stages, packed};
+std::string MatmulPlan::Name() const {
+  constexpr std::array kKernels = {"narrow", "hopper", "portable", "backward", "plain"};
+  return std::string(kKernels.at(static_cast<size_t>(kernel))) + " " +
+         std::string(quantd::Name(feed.dtype)) + " " + std::to_string(tokens) + "x" +
+         std::to_string(chunks) + "/" + std::to_string(splits) + (teams > 1 ? "t" : "");
 }
 
 MatmulPlan PlanMatmul(const Gpu& gpu, const ops::MatmulTask& task) {
-  const ops::Dense& dense = task.dense;
-  const std::optional<MatmulPlan> hopper = BestHopperPlan(gpu, task);
-  if (PrefersNarrow(gpu, task, hopper)) {
-    if (const auto narrow = NarrowPlan(gpu, task)) return *narrow;
-  }
-  if (hopper) return *hopper;
-  const PackedLayout packed = PackedLayoutFor(task);
-  if (packed.bits != 0) {
-    const int tokens = dense.m <= 16 ? 16 : 64;
-    const int64_t tiles = packed.blocks * CeilDiv(dense.m, tokens);
-    return {Kernel::kPacked, tokens, SplitsFor(tiles, packed.steps, 3L * gpu.multiprocessors), 0,
-            packed};
-  }
-  const int64_t tiles = CeilDiv(dense.m, kPlainTile) * CeilDiv(dense.n, kPlainTile);
-  int splits = SplitsFor(tiles, CeilDiv(dense.k, 128), 8L * gpu.multiprocessors);
-  Kernel kernel =
-      UsesTensorCores(task.weights.dtype, dense.x_dtype) ? Kernel::kGeneral : Kernel::kF32;
-  if (ops::IsInt8Layer(task)) {
-    kernel = Kernel::kGeneral;
-    // Each split sums in int32, and the splits are added in int64.
-    splits = std::max(splits, static_cast<int>(CeilDiv(dense.k, ops::kInt8SafeDepth / 2)));
-  }
-  return {kernel, kPlainTile, splits, 0, {}};
+  return Cheapest(gpu, task, Purpose::kMatmul, 1);
 }
 
-int64_t Sizer::PackedBytes(const format::Matrix& weights, bool transpose, DType x) const {
-  return PackedLayoutFor(weights, transpose, x).bytes();
+MatmulPlan PlanGrouped(const Gpu& gpu, const ops::MatmulTask& task, Runs runs) {
+  const MatmulPlan plan = Cheapest(gpu, task, Purpose::kGroups, runs);
+  return plan.kernel != Kernel::kPlain ? plan : MatmulPlan{.tokens = kPlainTile};
 }
 
-int64_t Sizer::ScratchBytes(const ops::Task& task) const {
-  format::DryPasses passes;
-  if (const auto* quantize = std::get_if<ops::QuantizeTask>(&task)) {
-    ops::RunQuantize(*quantize, passes);
-  } else if (const auto* search = std::get_if<ops::SearchTask>(&task)) {
-    method::Search(search->values, search->importance, search->signed_scales, search->out, passes);
-  } else if (const auto* ggml = std::get_if<ops::GgmlTask>(&task)) {
-    method::PoseGgml(ggml->values, ggml->importance, ggml->searches, ggml->out, passes);
-  } else if (const auto* compare = std::get_if<ops::CompareTask>(&task)) {
-    ops::RunCompare(*compare, passes);
-  } else if (const auto* matmul = std::get_if<ops::MatmulTask>(&task)) {
-    if (ops::IsInt8Layer(*matmul)) ops::PrepareInt8Layer(*matmul, passes);
-    passes.Scratch<float>(PlanMatmul(gpu_, *matmul).partial_sums(matmul->dense));
-  }
-  return passes.used();
+std::vector<MatmulPlan> AllPlans(const Gpu& gpu, const ops::MatmulTask& task) {
+  std::vector<MatmulPlan> plans;
+  const auto take = [&](const MatmulPlan& plan) { plans.push_back(plan); };
+  Candidates(gpu, task, Purpose::kEveryTile, take).OfferAll();
+  return plans;
 }
 
 }  // namespace quantd::cuda

@@ -1,115 +1,106 @@
-// Chooses a matmul's kernel and its launch from the problem alone. Nothing here touches a device.
+// Chooses a matmul's kernel and its launch from the problem and the GPU's properties.
 #pragma once
 
 #include <cstdint>
-#include <optional>
+#include <string>
+#include <vector>
 
 #include "kernels/cuda/kernels.h"
+#include "kernels/cuda/matmul/layout.h"
 
 namespace quantd::cuda {
 
-// The layout that a PrepackTask writes. The weights [N, K] are cut into chunks of kRows outputs by
-// kDepth inputs, padded with zeros, and a row of chunks is contiguous. A chunk holds:
-//
-//   codes    [8 slabs of 16 rows][bits / 2 pieces][32 lanes][16 bytes]
-//   params   [words][8 slabs][8 groups of 4 lanes][the group's 2 rows], one word each
-//
-// A lane's codes are those of its tensor-core A fragments, in order, and placed within each word
-// as its unpacker likes. So a chunk is one linear copy, and no lane needs another's codes.
-struct PackedLayout {
-  static constexpr int kRows = 128;
-  static constexpr int kDepth = 128;
-
-  // 2, 4 or 8, and for two of ggml's types 6: other widths are widened. 0 if the weights cannot be
-  // packed.
-  int bits = 0;
-  // Of each row's parameters in a chunk, up to 4. In most formats a word is a *set*: all that a run
-  // of codes needs.
-  int words = 0;
-  int64_t blocks = 0;
-  int64_t steps = 0;
-  // Whether the Hopper kernel has its two widest tiles. To save time in the build, few formats do.
-  bool wide_tiles = false;
-  // Whether a float follows the chunks, by which the sums are multiplied.
-  bool has_gain = false;
-
-  // Which of a slab's rows a group of lanes has. In this order, a lane ends up with four adjacent
-  // outputs when its warp transposes the sums.
-  QUANTD_HD static int RowInSlab(int group, int second) {
-    return group / 2 * 4 + second * 2 + group % 2;
-  }
-
-  QUANTD_HD int code_bytes() const { return kRows * kDepth * bits / 8; }
-  QUANTD_HD int chunk_bytes() const { return code_bytes() + kRows * 4 * words; }
-  QUANTD_HD int64_t gain_offset() const { return blocks * steps * chunk_bytes(); }
-  int64_t bytes() const { return gain_offset() + (has_gain ? 4 : 0); }
+// How x reaches the tensor cores.
+struct Feed {
+  DType dtype = DType::kF32;
+  // Rows that add up to one row of x, exactly or to 23 bits. Each is a *token*.
+  int terms = 1;
+  // Whether a first kernel has to write them.
+  bool staged = false;
 };
-
-// See block_unpackers.cuh.
-inline constexpr int kFp4Words = 2;
-// NVFP4 is unpacked to its codes times their e4m3 scales, over this.
-inline constexpr float kNvfp4Gain = 128;
-constexpr int GgmlWords(int span, bool nested, bool offsets) {
-  return (nested ? 1 + 32 / span : 2) + (offsets ? (nested ? 1 : 2) : 0);
-}
-
-// Which unpacker a type with even levels has. Some share one that is wider than they are.
-struct GgmlForm {
-  int bits;
-  int span;
-  bool nested;
-  bool offsets;
-};
-constexpr GgmlForm FormOf(GgmlType type) {
-  using enum GgmlType;
-  if (type == kQ4_0) return {4, 32, false, false};
-  if (type == kQ2_K || type == kQ3_K) return {4, 16, true, true};
-  if (type == kQ4_K || type == kQ5_K) return {type == kQ4_K ? 4 : 6, 32, true, true};
-  return type == kQ6_K ? GgmlForm{6, 16, true, false} : GgmlForm{8, 32, false, true};
-}
-
-PackedLayout PackedLayoutOf(const format::Matrix& weights);
 
 struct MatmulPlan {
   enum class Kernel : uint8_t {
-    // Packed weights and a few rows of x: warps that stream on their own.
+    // Packed weights and a few tokens: warps that stream on their own.
     kNarrow,
     // Packed weights, or int8 on both sides: TMA, wgmma and clusters.
     kHopper,
-    // Packed weights on any other GPU.
-    kPacked,
-    // Weights as they are stored, in any format and either orientation, through shared memory.
-    kGeneral,
-    // Where either side is f32, or the two sides' types differ.
-    kF32,
+    // The same on any other GPU.
+    kPortable,
+    // Weights that were packed for the other orientation.
+    kBackward,
+    // Weights that cannot be packed, without tensor cores.
+    kPlain,
   };
 
-  Kernel kernel = Kernel::kF32;
-  // Rows of x in one block's tile.
+  Kernel kernel = Kernel::kPlain;
+  // Of one block's tile.
   int tokens = 0;
-  // Blocks that share a tile by splitting K; in the narrow kernel, warps. Their sums are added in a
-  // fixed order.
+  // The rows of chunks that share one copy of x: in a block of the portable kernel, or in a cluster
+  // of the Hopper kernel.
+  int chunks = 1;
+  // Blocks that share a tile by splitting K. Their sums are added in a fixed order.
   int splits = 1;
-  // Depth of the Hopper kernel's pipeline.
+  // Depth of the pipeline.
   int stages = 0;
-  PackedLayout packed;
+  int shared_bytes = 0;
+  Feed feed = {};
+  PackedLayout packed = {};
+  // In a block of the portable kernel: sets of four warps, each with its own stages and half of K.
+  int teams = 1;
+  // Whether the sums of FP8 products run on over several steps.
+  bool folds = false;
 
+  // Of x, in a tile.
+  int rows() const { return tokens / feed.terms; }
   // The first two kernels add their sums in shared memory; the others leave them in scratch.
   int64_t partial_sums(const ops::Dense& dense) const {
     return kernel == Kernel::kNarrow || kernel == Kernel::kHopper || splits == 1
                ? 0
-               : splits * dense.m * dense.n;
+               : splits * dense.m * format::RoundUp(dense.n, 4);
   }
+  std::string Name() const;
 };
 
-// The side of the tile of the kernels that read weights as they are stored.
+// The tokens of the backward kernel's tile, and the side of the plain kernel's.
+inline constexpr int kBackwardTile = 16;
 inline constexpr int kPlainTile = 64;
-// The widths of the Hopper kernel's tile.
-inline constexpr std::array kHopperTiles = {16, 32, 64, 128, 192, 256};
-constexpr bool HasTile(int tokens, bool wide_tiles) { return tokens <= 128 || wide_tiles; }
-inline constexpr int kMaxStages = 8;
-// The Hopper kernel keeps a copy of an 8-bit codebook for each lane.
-inline constexpr int kWideTableBytes = 256 * 32 * 4;
+// Of the Hopper kernel: for a team, and for a block.
+inline constexpr int kTeamStages = 8;
+inline constexpr int kMaxStages = 2 * kTeamStages;
+
+// The widths of the Hopper kernel's tile, and which of them are built.
+inline constexpr std::array kHopperTiles = {16, 32, 48, 64, 96, 128, 144, 176, 208, 256};
+constexpr bool HasTile(int tokens, bool all_tiles, int bits) {
+  // The widest that leaves room for three stages.
+  const int widest = bits <= 4 ? 256 : (bits <= 8 ? 208 : 128);
+  return all_tiles || tokens == 16 || tokens == 32 || tokens == 64 || tokens == 128 ||
+         tokens == widest;
+}
+// For bf16 weights that are turned to f16.
+constexpr bool HasConvertingTile(int tokens, bool all_tiles) {
+  return tokens == 128 || (all_tiles && (tokens == 64 || tokens == 256));
+}
+constexpr bool HasFp8Tile(int tokens) { return tokens >= 64; }
+inline constexpr int kWidestFoldingTile = 176;
+constexpr bool HasInt8Tile(int tokens) { return tokens != 48 && tokens != 208; }
+
+// The portable kernel's. Factored weights are those with PackedLayout::short_levels.
+inline constexpr std::array kPortableTiles = {8, 16, 32, 48, 64, 128};
+constexpr bool HasPortableTile(int tokens, int chunks, bool all_tiles, bool int8, bool factored) {
+  if (factored) return chunks == 1 && tokens <= 48;
+  if (tokens * chunks == 128) return all_tiles && !int8;
+  return chunks == 1 && (tokens == 16 || tokens == 64 || (tokens > 16 && (all_tiles || int8)));
+}
+// How many blocks of one team its registers allow on a multiprocessor.
+QUANTD_HD constexpr int PortableBlocks(int tokens, int chunks, bool factored) {
+  return tokens * chunks > (factored ? 16 : 64) ? 2 : 3;
+}
+// It keeps to what the smallest supported GPU allows a block.
+inline constexpr int kPortableSharedBytes = 99 * 1024;
+
+// A row of a tile of sums in shared memory. The padding spreads a warp's writes over the banks.
+QUANTD_HD constexpr int SumPitch(int chunks) { return chunks * PackedLayout::kRows + 4; }
 
 // With few tokens, unpacking sets the pace, and eight warps cannot hide its latencies. So two teams
 // of eight take the stages in turn, and add their sums through this much shared memory.
@@ -117,24 +108,53 @@ QUANTD_HD constexpr int UnpackingTeams(int tokens) { return tokens <= 64 ? 2 : 1
 QUANTD_HD constexpr int TeamSumBytes(int teams, int tokens) {
   return (teams - 1) * tokens * PackedLayout::kRows * 4;
 }
+// Before the Hopper kernel's stages, which start on 1024 bytes.
+inline constexpr int kBarrierBytes = 2 * kMaxStages * 8;
 
 // A block of the narrow kernel has this many slabs. Each of its warps has two stages, which hold
-// the slabs' share of a chunk and then the step's rows of x, padded to spread them over the banks.
+// the slabs' share of a chunk and then the step's tokens, padded to spread them over the banks.
 inline constexpr int kNarrowSlabs = 2;
 inline constexpr int kNarrowWarps = 8;
 inline constexpr int kNarrowRowBytes = PackedLayout::kDepth * 2 + 16;
-QUANTD_HD int NarrowStageBytes(const PackedLayout& layout, int m) {
-  return layout.chunk_bytes() / 8 * kNarrowSlabs + m * kNarrowRowBytes;
+QUANTD_HD int NarrowStageBytes(const PackedLayout& layout, int tokens) {
+  return layout.chunk_bytes() / 8 * kNarrowSlabs + tokens * kNarrowRowBytes;
 }
 
+// Rows of x that go through one of many like sets of weights, and fit one tile.
+struct alignas(16) Group {
+  int64_t top;
+  int32_t rows;
+  int32_t number;
+};
+
+// They lie in device memory, and the host knows only how many there can be.
+struct Groups {
+  Group* list = nullptr;
+  int32_t* count = nullptr;
+  int64_t most = 0;
+  // From each set's packed bytes and bias to the next one's.
+  int64_t stride = 0;
+  // Set if the launch ahead is another matmul of the same x, which this one need not wait for.
+  bool independent = false;
+};
+
+// The rows of x come in so many runs of about equal length, each with weights of its own.
+using Runs = int64_t;
+
 MatmulPlan PlanMatmul(const Gpu& gpu, const ops::MatmulTask& task);
+// `task` is one run. Groups take no narrow kernel, no order, and no sums in scratch.
+MatmulPlan PlanGrouped(const Gpu& gpu, const ops::MatmulTask& task, Runs runs);
+// All that suit the problem and the GPU, for tests and tuning.
+std::vector<MatmulPlan> AllPlans(const Gpu& gpu, const ops::MatmulTask& task);
 
-// The plans among which PlanMatmul chooses, or none if one does not suit the problem or the GPU.
-std::optional<MatmulPlan> NarrowPlan(const Gpu& gpu, const ops::MatmulTask& task);
-std::optional<MatmulPlan> HopperPlan(const Gpu& gpu, const ops::MatmulTask& task, int tokens,
-                                     int splits);
+// An estimate, in clocks. `task` is one of `runs` alike.
+double CostOf(const Gpu& gpu, const ops::MatmulTask& task, const MatmulPlan& plan, Runs runs);
 
-// Runs a given plan, for tests and tuning.
-cudaError_t Run(const ops::MatmulTask& task, const MatmulPlan& plan, const Context& context);
+// Which kernels of a plan to launch. A benchmark times the first apart.
+enum class Phase : uint8_t { kAll, kStaging, kProduct };
+
+int64_t ScratchBytes(const ops::MatmulTask& task, const MatmulPlan& plan);
+cudaError_t Run(const ops::MatmulTask& task, const MatmulPlan& plan, const Context& context,
+                Phase phase = Phase::kAll);
 
 }  // namespace quantd::cuda

@@ -1,6 +1,5 @@
-// Writes weights in the PackedLayout.
-#include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/matmul/unpackers.cuh"
+// Writes weights in the usual PackedLayout, a chunk at a time.
+#include "kernels/cuda/matmul/packed_step.cuh"
 #include "kernels/cuda/octet.cuh"
 
 namespace quantd::cuda {
@@ -24,7 +23,16 @@ __global__ void __launch_bounds__(kBlockThreads)
     const int row = i / (kDepth / 8);
     const int col = i % (kDepth / 8) * 8;
     const bool inside = top + row < rows && left + col < cols;
-    const uint64_t octet = inside ? decoder.codes.Octet(top + row, left + col) : 0;
+    uint64_t octet = 0;
+    if (top + row < rows && left + col + 8 <= cols) {
+      octet = decoder.codes.Octet(top + row, left + col);
+    } else if (!BlockUnpacker<Unpacker> && top + row < rows) {
+      // Past its end a row repeats its last code, whose value is sure to be finite.
+#pragma unroll 1
+      for (int j = 0; j < 8; ++j)
+        octet |= uint64_t{decoder.codes.At(top + row, min(left + col + j, cols - 1))}
+                 << (j * decoder.codes.bits);
+    }
     uint64_t bytes = 0;
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
@@ -51,7 +59,8 @@ __global__ void __launch_bounds__(kBlockThreads)
     // What a scale of 1 stands for.
     constexpr uint32_t kOne = 0x38;
     if (layout.has_gain && GlobalThread() == 0)
-      format::StoreAligned(packed + layout.gain_offset(), decoder.scales.Decode(kOne) * kNvfp4Gain);
+      format::StoreAligned(packed + layout.trailer_offset(),
+                           decoder.scales.Decode(kOne) * kNvfp4Gain);
   }
   __syncthreads();
 
@@ -82,18 +91,65 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
+// Finds each output's largest magnitude, as its unpacker gives it. One chunk to a block.
+template <class Unpacker>
+__global__ void __launch_bounds__(kSlabThreads)
+    RangesKernel(const Multiplication job, uint32_t* ranges) {
+  using T = typename Unpacker::Value;
+  LaneWeights<Unpacker> weights = LoadChunk<Unpacker>(job, blockIdx.x);
+  Pair<T> most[2] = {};
+#pragma unroll
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    uint32_t a[2][4];
+    weights.Unpack(0, quarter, a);
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      most[i % 2] = __hmax2(most[i % 2], __habs2(AsPair<T>(a[i / 4][i % 4])));
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    uint32_t bits = __float_as_uint(fmaxf(__low2float(most[i]), __high2float(most[i])));
+    bits = max(bits, __shfl_xor_sync(kAllLanes, bits, 1));
+    bits = max(bits, __shfl_xor_sync(kAllLanes, bits, 2));
+    const int64_t slab = blockIdx.x / job.layout.steps * kSlabs + threadIdx.x / kWarp;
+    if (threadIdx.x % 4 == 0)
+      atomicMax(ranges + slab * 16 + PackedLayout::RowInSlab(threadIdx.x % kWarp / 4, i), bits);
+  }
+}
+
 }  // namespace
 
 cudaError_t Run(const ops::PrepackTask& task, const Context& context) {
   Launcher launcher(context);
-  const PackedLayout layout = PackedLayoutOf(task.weights);
   const format::Storage& storage = task.weights.storage;
-  VisitUnpacker(task.weights, layout.bits,
-                [&]<class Unpacker, class Decoder>(Unpacker, const Decoder& decoder) {
-                  launcher.Launch(PrepackKernel<Unpacker, Decoder>, {layout.blocks * layout.steps},
-                                  decoder, storage.rows, storage.cols, layout,
-                                  static_cast<uint8_t*>(task.packed));
-                });
+  auto* packed = static_cast<uint8_t*>(task.packed);
+  if (ops::IsInt8Layer({task.weights, task.transpose, {}})) {
+    PadInt8(storage.part<int8_t>(0), storage.rows, storage.cols, static_cast<int8_t*>(task.packed),
+            launcher);
+    return launcher.error();
+  }
+  const PackedLayout layout = PackedLayoutOf(task.weights, task.transpose);
+  const int64_t chunks = layout.blocks * layout.steps;
+  if (layout.ordered || layout.has_ranges)
+    launcher.Clear(packed + layout.trailer_offset(),
+                   layout.order_offset() - layout.trailer_offset());
+  if (layout.usual() && !layout.ordered) {
+    VisitUsualUnpacker(task.weights, layout.bits,
+                       [&]<class Unpacker, class Decoder>(Unpacker, const Decoder& decoder) {
+                         launcher.Launch(PrepackKernel<Unpacker, Decoder>, {chunks}, decoder,
+                                         storage.rows, storage.cols, layout, packed);
+                       });
+  } else {
+    PrepackAny(task, layout, launcher);
+  }
+  if (layout.has_ranges) {
+    VisitUsualUnpacker<format::BF16>(
+        task.weights, layout.bits, [&]<class Unpacker>(Unpacker, const auto& /*decoder*/) {
+          launcher.Launch(RangesKernel<Unpacker>, {chunks, kSlabThreads, layout.chunk_bytes()},
+                          Over(task.weights, packed, layout),
+                          reinterpret_cast<uint32_t*>(packed + layout.ranges_offset()));
+        });
+  }
   return launcher.error();
 }
 

@@ -12,13 +12,9 @@
 //   Unpack(word, i, set, table)  the i-th pair of codes in `word`, decoded
 #pragma once
 
-#include "kernels/cuda/matmul/plan.h"
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/matmul/common.cuh"
 
 namespace quantd::cuda {
-
-template <class T>
-inline constexpr bool kIsF16 = std::is_same_v<T, format::F16>;
 
 template <class T>
 __device__ __forceinline__ Pair<T> Lows(uint32_t word) {
@@ -34,6 +30,22 @@ __device__ __forceinline__ Pair<T> Highs(uint32_t word) {
 // See block_unpackers.cuh.
 template <class Unpacker>
 concept BlockUnpacker = requires { Unpacker::kWords; };
+// See fragment_unpackers.cuh.
+template <class Unpacker>
+concept FragmentUnpacker = requires { typename Unpacker::Params; };
+
+// With a pair's codes 16 bits apart, one mask leaves each in its half of the register.
+__device__ constexpr int PairBitOf(int bits, int i, int half) { return i * bits + half * 16; }
+// Each half of a word is of one row, as PlanesUnpacker needs.
+__device__ constexpr int TableBitOf(int bits, int i, int half) {
+  return i % 2 * 16 + (i / 2 * 2 + half) * bits;
+}
+
+// A decoder's parameters start with it.
+template <class Params>
+__device__ __forceinline__ float ScaleOf(const Params& params) {
+  return *reinterpret_cast<const float*>(&params);
+}
 
 // Where a lane finds a codebook's entries in shared memory: at `base + (code << shift)`.
 struct SharedTable {
@@ -53,11 +65,11 @@ struct UnpackerOf {
   using Set = uint32_t;
   static constexpr int kBits = kWidth;
   static constexpr int kSets = kMostSets;
+  static constexpr int kTerms = 1;
   static constexpr bool kUsesTable = false;
-  static constexpr bool kWideTiles = kWidth == 4;
+  static constexpr bool kAllTiles = kWidth == 4;
 
-  // With a pair's codes 16 bits apart, one mask leaves each in its half of the register.
-  __device__ static constexpr int BitOf(int i, int half) { return i * kBits + half * 16; }
+  __device__ static constexpr int BitOf(int i, int half) { return PairBitOf(kBits, i, half); }
   __device__ __forceinline__ static Set Prepare(uint32_t params, SharedTable /*table*/) {
     return params;
   }

@@ -1,9 +1,9 @@
 // The unpacker for each format::Unpacking.
 #pragma once
 
-#include "kernels/cuda/matmul/arithmetic_unpackers.cuh"
 #include "kernels/cuda/matmul/block_unpackers.cuh"
-#include "kernels/cuda/matmul/lookup_unpackers.cuh"
+#include "kernels/cuda/matmul/fragment_unpackers.cuh"
+#include "kernels/format/visit.h"
 
 namespace quantd::cuda {
 
@@ -26,9 +26,9 @@ void VisitGgmlUnpacker(const format::GgmlDecoder& decoder, const F& f) {
   });
 }
 
-// Calls `f(unpacker, decoder)` for weights of type T whose PackedLayout has `bits`.
+// Calls `f(unpacker, decoder)` for weights of type T whose usual PackedLayout has `bits`.
 template <class T, class F>
-void VisitUnpacker(const format::Matrix& weights, int bits, const F& f) {
+void VisitUsualUnpacker(const format::Matrix& weights, int bits, const F& f) {
   format::VisitDecoder(weights, [&]<class Decoder, class U>(const Decoder& decoder, U /*tag*/) {
     using format::Unpacking;
     if constexpr (!std::is_same_v<U, T>) {
@@ -56,9 +56,52 @@ void VisitUnpacker(const format::Matrix& weights, int bits, const F& f) {
 }
 
 template <class F>
-void VisitUnpacker(const format::Matrix& weights, int bits, const F& f) {
-  VisitUnpacker<format::F16>(weights, bits, f);
-  VisitUnpacker<format::BF16>(weights, bits, f);
+void VisitUsualUnpacker(const format::Matrix& weights, int bits, const F& f) {
+  VisitUsualUnpacker<format::F16>(weights, bits, f);
+  VisitUsualUnpacker<format::BF16>(weights, bits, f);
+}
+
+// These call `f(unpacker)` for weights of type T: in a layout that is not `across`, and in any.
+template <class T, class F>
+void VisitUnpackerAlong(const format::Matrix& weights, const PackedLayout& layout, const F& f) {
+  if constexpr (std::is_same_v<T, float>) {
+    format::VisitWidth<4, 8>(layout.bits,
+                             [&]<int kBits>() { f(LevelsUnpacker<T, kBits, false, true>{}); });
+  } else if (layout.form == PackedLayout::Form::kValues) {
+    f(ValuesUnpacker<T>{});
+  } else if (layout.form == PackedLayout::Form::kCut) {
+    f(CutUnpacker<T>{});
+  } else {
+    VisitUsualUnpacker<T>(weights, layout.bits,
+                          [&](auto unpacker, const auto& /*decoder*/) { f(unpacker); });
+  }
+}
+
+template <class T, class F>
+void VisitUnpacker(const format::Matrix& weights, const PackedLayout& layout, const F& f) {
+  if (!layout.across || layout.form == PackedLayout::Form::kValues) {
+    VisitUnpackerAlong<T>(weights, layout, f);
+  } else if (layout.has_offsets) {
+    format::VisitWidth<4, 8>(layout.bits,
+                             [&]<int kBits>() { f(LevelsUnpacker<T, kBits, true, true>{}); });
+  } else if constexpr (!std::is_same_v<T, float>) {
+    if (layout.form == PackedLayout::Form::kLevels) {
+      f(LevelsUnpacker<T, 4, true, false>{});
+    } else if (std::holds_alternative<Affine>(weights.scheme)) {
+      format::VisitWidth<4, 8>(layout.bits,
+                               [&]<int kBits>() { f(AcrossUnpacker<T, kBits, false>{}); });
+    } else {
+      f(AcrossUnpacker<T, 4, true>{});
+    }
+  }
+}
+
+// Calls `f(unpacker, T{})`.
+template <class F>
+void VisitAnyUnpackerAlong(const format::Matrix& weights, const PackedLayout& layout, const F& f) {
+  format::VisitFloat(weights.dtype, [&]<class T>(T tag) {
+    VisitUnpackerAlong<T>(weights, layout, [&](auto unpacker) { f(unpacker, tag); });
+  });
 }
 
 // An unpacker of the same layout that is faster in a tile of kTokens, but allows fewer sets.
@@ -68,8 +111,9 @@ template <class Arithmetic, int kTokens>
   requires(kTokens <= 16)
 struct Faster<TwoBitUnpacker<Arithmetic>, kTokens>
     : std::type_identity<TwoBitUnpacker<Arithmetic, 1>> {};
-template <class T>
-struct Faster<TableUnpacker<T, 4>, 256> : std::type_identity<PlanesUnpacker<T>> {};
+template <class T, int kTokens>
+  requires(kTokens > 176)
+struct Faster<TableUnpacker<T, 4>, kTokens> : std::type_identity<PlanesUnpacker<T>> {};
 
 // Calls `f` with that one if the layout allows it, and otherwise with Unpacker.
 template <class Unpacker, int kTokens, class F>

@@ -101,6 +101,10 @@ struct StridedSum {
   }
 };
 
+// The lane counts fix the order of that sum, and with it the bytes of nested tensors.
+inline constexpr int64_t kSumLanes = int64_t{1} << 15;
+inline constexpr int kSumFanIn = 32;
+
 // Subtracts the offset from each scale and stores the offset. Step 0 runs even with no scales.
 struct CenterScales {
   float* absmax;
@@ -110,15 +114,18 @@ struct CenterScales {
   float given;
   float* offset;
 
+  QUANTD_HD static float Mean(double sum, int64_t count) {
+    return static_cast<float>(sum / static_cast<double>(Max<int64_t>(count, 1)));
+  }
+  // After bad input some scales are unwritten, and must not be reported in its place.
+  QUANTD_HD static float Centered(float scale, float mean) {
+    return IsFinite(scale - mean) ? scale - mean : 0.0F;
+  }
+
   QUANTD_HD void operator()(int64_t i) const {
-    const float mean = sum == nullptr
-                           ? given
-                           : static_cast<float>(*sum / static_cast<double>(Max<int64_t>(count, 1)));
+    const float mean = sum == nullptr ? given : Mean(*sum, count);
     if (i == 0) *offset = mean;
-    if (i >= count) return;
-    // After bad input some scales are unwritten, and must not be reported in its place.
-    const float centered = absmax[i] - mean;
-    absmax[i] = IsFinite(centered) ? centered : 0.0F;
+    if (i < count) absmax[i] = Centered(absmax[i], mean);
   }
 };
 
@@ -190,12 +197,16 @@ struct Format<Blockwise<kKind>> : Blockwise<kKind> {
   void Nest(float* absmax, const Storage& out, Passes& passes) const {
     const auto* tables = static_cast<const Codebook*>(out.tables);
     const int64_t blocks = CeilDiv(out.elements(), block);
-    const double* sum = offset ? nullptr : Sum(absmax, blocks, passes);
-    passes.ForEach(Max<int64_t>(blocks, 1),
-                   CenterScales{absmax, blocks, sum, offset.value_or(0), out.part<float>(3)});
-    passes.Spans(BlockwiseEncoder<8, false>{{}, out.part<float>(2), tables + 1},
-                 static_cast<const float*>(absmax),
-                 SpanGrid{blocks, nested_block(), out.part<uint8_t>(1), nested_block()});
+    const BlockwiseEncoder<8, false> encoder{{}, out.part<float>(2), tables + 1};
+    const SpanGrid grid{blocks, nested_block(), out.part<uint8_t>(1), nested_block()};
+    if constexpr (requires { &Passes::Nest; }) {
+      passes.Nest(encoder, absmax, grid, offset, out.part<float>(3));
+    } else {
+      const double* sum = offset ? nullptr : Sum(absmax, blocks, passes);
+      passes.ForEach(Max<int64_t>(blocks, 1),
+                     CenterScales{absmax, blocks, sum, offset.value_or(0), out.part<float>(3)});
+      passes.Spans(encoder, static_cast<const float*>(absmax), grid);
+    }
   }
 
   template <class T>
@@ -212,14 +223,13 @@ struct Format<Blockwise<kKind>> : Blockwise<kKind> {
             std::countr_zero(static_cast<unsigned>(nested_block()))};
   }
 
-  // The lane counts fix the order of the sum, and with it the bytes of nested tensors.
   static const double* Sum(const float* values, int64_t count, auto& passes) {
-    int64_t lanes = int64_t{1} << 15;
+    int64_t lanes = kSumLanes;
     auto* sums = passes.template Scratch<double>(lanes);
     passes.ForEach(lanes, StridedSum<float>{values, count, lanes, sums});
-    for (; lanes > 1; lanes /= 32) {
-      auto* fewer = passes.template Scratch<double>(lanes / 32);
-      passes.ForEach(lanes / 32, StridedSum<double>{sums, lanes, lanes / 32, fewer});
+    for (; lanes > 1; lanes /= kSumFanIn) {
+      auto* fewer = passes.template Scratch<double>(lanes / kSumFanIn);
+      passes.ForEach(lanes / kSumFanIn, StridedSum<double>{sums, lanes, lanes / kSumFanIn, fewer});
       sums = fewer;
     }
     return sums;

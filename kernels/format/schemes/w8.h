@@ -35,7 +35,7 @@ struct W8Encoder : EncoderDefaults {
 
 template <class T>
 struct W8Decoder {
-  static constexpr Unpacking kUnpacking = Unpacking::kNone;
+  static constexpr Unpacking kUnpacking = Unpacking::kScaledTable;
 
   struct Params {
     float scale;
@@ -73,6 +73,14 @@ struct Format<W8> : W8 {
   template <class T>
   static W8Decoder<T> Decoder(const Storage& in) {
     return {{in.part<uint8_t>(0), in.cols * 8, 8}, in.part<T>(1)};
+  }
+
+  // For a GPU's matmul.
+  static std::array<float, 256> Tables() {
+    std::array<float, 256> values{};
+    for (uint32_t code = 0; code < 256; ++code)
+      values.at(code) = W8Decoder<float>::Value(code, {1});
+    return values;
   }
 };
 

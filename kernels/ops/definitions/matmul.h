@@ -57,6 +57,12 @@ inline void CheckActivations(const MatmulOp& op) {
   } else {
     format::RequireFloat("x", op.x);
   }
+  if (op.activations) {
+    Require(op.activations == DType::kF8E4M3, "activations: dtype ", Name(*op.activations),
+            " must be f8_e4m3");
+    Require(!std::holds_alternative<Int8>(op.weights.scheme),
+            "activations: int8 weights quantize x by their own rule");
+  }
   if (op.output == DType::kI32) {
     Require(op.x.dtype == DType::kI8 && !op.bias, "output: dtype i32 needs i8 x and no bias");
     Require(k <= kInt8SafeDepth, "output: dtype i32 could overflow at K=", k, "; the limit is ",
@@ -100,7 +106,7 @@ inline std::vector<Task> TasksOf(const MatmulOp& op, const Operands& operands, P
                     .bias_dtype = op.bias.value_or(DType::kF32),
                     .y_dtype = OutputType(op)};
   return {MatmulTask{at.MatrixOf(op.weights, operands.layout, shape[0], shape[1]), op.transpose,
-                     dense, at.packed}};
+                     dense, at.packed, op.activations.has_value()}};
 }
 
 }  // namespace quantd::ops

@@ -56,6 +56,9 @@ struct MatmulOp {
   // By default the type of `x`; f32 if affine weights have another type; the weights' type if `x`
   // is i8. With i8 `x`, i32 asks for the unscaled product.
   std::optional<DType> output = {};
+  // With kF8E4M3, the one choice, each row of `x` is first quantized to that type. An older server
+  // answers UNIMPLEMENTED.
+  std::optional<DType> activations = {};
 
   void Fields(auto&& field) {
     field("weights", weights);
@@ -63,6 +66,7 @@ struct MatmulOp {
     field("transpose", transpose);
     field("bias", bias);
     field("output", output);
+    field("activations", activations);
   }
 };
 

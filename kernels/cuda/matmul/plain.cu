@@ -1,0 +1,98 @@
+// The matmul for weights that are not packed: plain multiply-adds in f32, through any decoder.
+#include "kernels/cuda/matmul/epilogue.cuh"
+#include "kernels/cuda/octet.cuh"
+#include "kernels/format/visit.h"
+
+namespace quantd::cuda {
+namespace {
+
+constexpr int kDepth = 32;
+static_assert(kPlainTile * kDepth == 8 * kBlockThreads, "each thread stages one octet of a step");
+using Tile = float[kDepth][kPlainTile + 4];
+using Four = format::Vector<float, 4>;
+
+// What is the same for every decoder is compiled once.
+__device__ __noinline__ void StageRows(const Multiplication& job, const BlockWork& work, int64_t k,
+                                       Tile& tile) {
+  const ops::Dense& dense = job.dense;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < kPlainTile * kDepth; i += kBlockThreads) {
+    const int64_t row = work.top + i / kDepth;
+    const int64_t col = k + i % kDepth;
+    float x = 0;
+    if (i / kDepth < work.rows && col < dense.k) {
+      x = format::LoadAs(dense.x_dtype, dense.x, row * dense.k + col);
+      if (job.row_gains != nullptr)
+        x = format::DecodeE4M3(format::EncodeE4M3(x * (1 / job.row_gains[row])));
+    }
+    tile[i % kDepth][i / kDepth] = x;
+  }
+}
+
+// Each thread keeps 4x4 sums. With `across`, the weights' rows run along N.
+template <class T, class Decoder>
+__global__ void __launch_bounds__(kBlockThreads)
+    PlainKernel(const Decoder decoder, bool across, const TileGrid grid, const PlainScope scope,
+                const __grid_constant__ PartialSums<float> partial) {
+  __shared__ alignas(16) Tile x_tile;
+  __shared__ alignas(16) Tile w_tile;
+  const ops::Dense& dense = partial.job.dense;
+  const int thread = threadIdx.x;
+  const int stage_n = across ? thread % 8 * 8 : thread / 4;
+  const int stage_k = across ? thread / 8 : thread % 4 * 8;
+  if (scope.only_if != nullptr) Prefetch(scope.only_if);
+  AwaitEarlierKernels();
+  if (scope.only_if != nullptr && *scope.only_if == 0) return;
+
+  for (uint32_t number = blockIdx.x; number < grid.Jobs(); number += gridDim.x) {
+    const BlockWork work = grid.WorkOf(number);
+    if (work.offset != scope.number * grid.groups.stride) continue;
+    const int64_t left = int64_t{work.tile_n} * kPlainTile;
+    Four sums[4] = {};
+    for (int step = 0; step < work.steps; ++step) {
+      const int64_t k = (int64_t{work.first_step} + step) * kDepth;
+      const Octet<T> w = DecodeOctet<T>(
+          decoder, across ? dense.k : dense.n, across ? dense.n : dense.k,
+          across ? k + stage_k : left + stage_n, across ? left + stage_n : k + stage_k);
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        w_tile[stage_k + (across ? 0 : i)][stage_n + (across ? i : 0)] = w[i];
+      StageRows(partial.job, work, k, x_tile);
+      __syncthreads();
+      if (thread / 16 * 4 >= work.rows) continue;
+#pragma unroll 4
+      for (int j = 0; j < kDepth; ++j) {
+        const auto a = format::LoadAligned<Four>(&x_tile[j][thread / 16 * 4]);
+        const auto b = format::LoadAligned<Four>(&w_tile[j][thread % 16 * 4]);
+#pragma unroll
+        for (int i = 0; i < 16; ++i)
+          sums[i / 4].at[i % 4] = fmaf(a.at[i / 4], b.at[i % 4], sums[i / 4].at[i % 4]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = thread / 16 * 4 + i;
+      const int64_t col = left + thread % 16 * 4;
+      if (row < work.rows && col < dense.n) partial.Put(work, row, col, sums[i]);
+    }
+  }
+}
+
+}  // namespace
+
+void LaunchPlain(const Multiplication& job, const format::Matrix& weights, bool transpose,
+                 int splits, const PlainScope& scope, Launcher& launcher) {
+  const PartialSums<float> partial(job, splits, launcher);
+  const TileGrid grid(job, kPlainTile, kPlainTile, kDepth, splits);
+  if (grid.MostJobs() > INT32_MAX) launcher.Note(cudaErrorInvalidConfiguration);
+  // Few blocks, so that a launch with nothing to do costs little.
+  const int64_t blocks = std::min(grid.MostJobs(), int64_t{4} * launcher.gpu().multiprocessors);
+  format::VisitDecoder(weights, [&]<class Decoder, class T>(const Decoder& decoder, T) {
+    launcher.Launch(PlainKernel<T, Decoder>, {.blocks = blocks, .overlaps = true}, decoder,
+                    !transpose, grid, scope, partial);
+  });
+  partial.AddUp(launcher);
+}
+
+}  // namespace quantd::cuda
