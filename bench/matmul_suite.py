@@ -1,25 +1,16 @@
 """QuantizedMatmul on the GPU, against dense cuBLAS and the quantized peers."""
 
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 
 import peers
-import timing
 import torch
-from bridge import Kernel, NoSuchPlanError, Plan, dequantize, quantize, size_of
+from bridge import Kernel, dequantize, name_of, quantize, size_of
 from timing import Record, copies_for, gpu_microseconds
 
 SHAPES = ((4096, 4096), (14336, 4096), (8192, 28672))
 BATCHES = (1, 16, 64, 256, 4096)
 AFFINE = "affine:bits=4,group=128"
-FOUR_BIT = (
-    (AFFINE, torch.float16),
-    (AFFINE, torch.bfloat16),
-    ("int4", torch.float16),
-    ("int4", torch.bfloat16),
-    ("nf4", torch.float16),
-)
 OTHER_FORMATS = (
     "affine:bits=2,group=128",
     "affine:bits=8,group=128",
@@ -29,60 +20,97 @@ OTHER_FORMATS = (
     "fp8:scale=channel",
     "fp8:scale=block",
 )
-# Shapes off the table, where a rule that was fitted to it would show.
-CLIFF_SHAPES = ((4096, 11008), (1024, 4096), (11008, 4096))
-CLIFF_BATCHES = (3, 33, 100, 700)
 
 
-def _random(shape: Sequence[int], dtype: torch.dtype, scale: float = 1.0) -> torch.Tensor:
+def random(shape: Sequence[int], dtype: torch.dtype, scale: float = 1.0) -> torch.Tensor:
     return (torch.randn(tuple(shape), device="cuda") * scale).to(dtype)
 
 
-class Weights:
-    """Random quantized weights, in enough copies to rotate past L2."""
+def product(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """x Wᵀ, with sums and a result in f32."""
+    if x.dtype == weights.dtype != torch.float32:
+        return torch.mm(x, weights.T, out_dtype=torch.float32)
+    return x.float() @ weights.float().T
 
-    def __init__(self, scheme: str, dtype: torch.dtype, shape: Sequence[int]) -> None:
-        self.scheme, self.dtype, self.shape = scheme, dtype, shape
-        first = quantize(scheme, _random(shape, dtype, 0.02))
+
+def check_norm(y: torch.Tensor, x: torch.Tensor, weights: torch.Tensor, share: float) -> None:
+    """Holds the error's norm to `share` of the product's."""
+    exact = product(x, weights)
+    if not (error := float((y - exact).norm() / exact.norm())) < share:
+        raise AssertionError(f"the product of {x.shape} and {weights.shape} is off by {error}")
+
+
+class Weights:
+    """Random quantized weights, in enough copies to rotate past L2. `shape` is N by K."""
+
+    def __init__(
+        self, scheme: str, dtype: torch.dtype, shape: Sequence[int], *, transpose: bool = True
+    ) -> None:
+        self.scheme, self.dtype, self.shape, self.transpose = scheme, dtype, shape, transpose
+        self._stored = stored = shape if transpose else shape[::-1]
+        # Quantize writes no `g_idx`, and weights have no outliers of their own.
+        unordered = scheme.replace("g_idx=true", "g_idx=false")
+        plain = "int8" if scheme.startswith("int8") else scheme
+        values = random(stored, dtype, 0.02)
+        first = quantize(plain if unordered == scheme else unordered, values)
+        if unordered != scheme:
+            span = stored[1] // first["scales"].shape[1]
+            first["g_idx"] = torch.randperm(stored[1], device="cuda", dtype=torch.int32) // span
         self.size = size_of(first)
-        self.dense = dequantize(scheme, dtype, shape, first)
         # The fast kernels do not round these weights to their type.
-        self._exact = dequantize(scheme, torch.float32, shape, first) if scheme == "nvfp4" else None
+        unrounded = scheme == "nvfp4" and transpose
+        exact = dequantize(plain, torch.float32 if unrounded else dtype, stored, first)
+        self._exact = exact if transpose else exact.T
+        self.dense = self._exact.to(dtype)
         self.copies = [
             {name: part.clone() for name, part in first.items()}
             for _ in range(copies_for(self.size))
         ]
 
-    def kernels(self, portable: bool = False, **inputs: torch.Tensor) -> list[Kernel]:
-        return [
-            Kernel("matmul", self.scheme, self.dtype, self.shape, parts | inputs, portable=portable)
-            for parts in self.copies
-        ]
+    def kernels(
+        self, portable: bool = False, fp8: bool = False, **inputs: torch.Tensor
+    ) -> list[Kernel]:
+        """One for each copy. They write to one output, as the peers do."""
+        problem = ("matmul", self.scheme, self.dtype, self._stored)
+        kernels: list[Kernel] = []
+        for parts in self.copies:
+            kernels.append(
+                Kernel(
+                    *problem, parts | inputs, portable=portable, transpose=self.transpose, fp8=fp8
+                )
+            )
+            kernels[-1].renew_outputs(kernels[0].outputs)
+        return kernels
 
-    def activations(self, m: int) -> torch.Tensor:
-        return _random((m, self.shape[1]), self.dtype)
+    def activations(self, m: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """One column in 512 is an outlier, where the scheme has a threshold."""
+        x = random((m, self.shape[1]), dtype or self.dtype)
+        if "threshold" in self.scheme:
+            x[:, ::512] = 8
+        return x
 
-    def measure(self, m: int, *, portable: bool = False) -> Record:
-        x = self.activations(m)
+    def measure(
+        self, m: int, dtype: torch.dtype | None = None, *, portable: bool = False
+    ) -> Record:
+        x = self.activations(m, dtype)
         kernels = self.kernels(portable, x=x)
         self.check(kernels[0]()["y"], x)
-        return {
+        return self.record(m) | {"us": gpu_microseconds(kernels), "plan": kernels[0].plan}
+
+    def record(self, m: int) -> Record:
+        cell: Record = {
             "scheme": self.scheme,
-            "dtype": "f16" if self.dtype == torch.float16 else "bf16",
-            "n": self.shape[0],
-            "k": self.shape[1],
-            "m": m,
-            "us": gpu_microseconds(kernels),
-            "weight_bytes": self.size,
-            "plan": str(kernels[0].plan),
+            "dtype": name_of(self.dtype),
+            "transpose": self.transpose,
         }
+        return cell | {"n": self.shape[0], "k": self.shape[1], "m": m, "weight_bytes": self.size}
 
     def check(self, y: torch.Tensor, x: torch.Tensor) -> None:
         """Holds every element to the f32 product, within its own rounding and the sum's."""
-        if self._exact is None:
-            exact = torch.mm(x, self.dense.T, out_dtype=torch.float32)
-        else:
-            exact = x.float() @ self._exact.T
+        if self.scheme.startswith("int8") and self.transpose:
+            # The tests hold it to the CPU backend's bytes. Here `x` is not yet quantized.
+            return check_norm(y, x, self._exact, 0.03)
+        exact = product(x, self._exact)
         summing = 8 * x.shape[1] ** 0.5 * 2**-24
         norms = x.float().norm(dim=1)[:, None] * self.dense.float().norm(dim=1)
         bound = exact.abs() * torch.finfo(y.dtype).eps / 2 + norms * summing
@@ -90,30 +118,22 @@ class Weights:
             raise AssertionError(f"{self.scheme} {self.shape} M={x.shape[0]}: wrong result")
 
 
-def _dense_microseconds(shape: Sequence[int], m: int) -> float:
-    x = _random((m, shape[1]), torch.float16)
+def dense_microseconds(shape: Sequence[int], m: int, dtype: torch.dtype = torch.float16) -> float:
+    x = random((m, shape[1]), dtype)
     y = x.new_empty((m, shape[0]))
-    copies = [_random(shape, x.dtype, 0.02) for _ in range(copies_for(2 * shape[0] * shape[1]))]
+    copies = [
+        random(shape, x.dtype, 0.02)
+        for _ in range(copies_for(dtype.itemsize * shape[0] * shape[1]))
+    ]
     return gpu_microseconds([functools.partial(torch.mm, x, w.T, out=y) for w in copies])
 
 
-def four_bit() -> Iterator[Record]:
+def nf4() -> Iterator[Record]:
     for shape in SHAPES:
-        candidates = [Weights(scheme, dtype, shape) for scheme, dtype in FOUR_BIT]
-        rivals = peers.four_bit_matmuls(shape)
+        weights, peer = Weights("nf4", torch.float16, shape), peers.nf4_matmul(shape)
         for m in BATCHES:
-            context: Record = {"dense_us": _dense_microseconds(shape, m)}
-            for name, calls_for in rivals.items():
-                if calls := calls_for(m):
-                    context[f"{name}_us"] = gpu_microseconds(calls)
-            for weights in candidates:
-                yield weights.measure(m) | context
-
-
-def portable() -> Iterator[Record]:
-    weights = Weights(AFFINE, torch.float16, SHAPES[1])
-    for m in BATCHES:
-        yield weights.measure(m, portable=True) | {"dense_us": _dense_microseconds(SHAPES[1], m)}
+            times = {"bitsandbytes_us": gpu_microseconds(peer(m))} if peer else {}
+            yield weights.measure(m) | times
 
 
 def other_formats() -> Iterator[Record]:
@@ -123,25 +143,18 @@ def other_formats() -> Iterator[Record]:
             yield weights.measure(m)
 
 
-def cliffs() -> Iterator[Record]:
-    for shape in CLIFF_SHAPES:
-        weights = Weights(AFFINE, torch.float16, shape)
-        for m in CLIFF_BATCHES:
-            yield weights.measure(m) | {"dense_us": _dense_microseconds(shape, m)}
-
-
 def prepack() -> Iterator[Record]:
     for n, k in SHAPES:
-        kernels = Weights(AFFINE, torch.float16, (n, k)).kernels(x=_random((1, k), torch.float16))
+        kernels = Weights(AFFINE, torch.float16, (n, k)).kernels(x=random((1, k), torch.float16))
         yield {"n": n, "k": k, "us": gpu_microseconds([kernel.prepack for kernel in kernels])}
 
 
 def w8a8() -> Iterator[Record]:
     for n, k in SHAPES:
         weights = Weights("int8", torch.float16, (n, k))
-        bias = _random((n,), torch.float16)
+        bias = random((n,), torch.float16)
         for m in BATCHES[2:]:
-            x = quantize("int8", weights.activations(m))
+            x = quantize("int8", random((m, k), torch.float16))
             kernels = weights.kernels(x=x["codes"], x_stats=x["stats"], bias=bias)
             codes = [kernel.inputs["codes"].T for kernel in kernels]
             stats = x["stats"][:, None] * kernels[0].inputs["stats"]
@@ -155,48 +168,5 @@ def w8a8() -> Iterator[Record]:
                 "m": m,
                 "us": gpu_microseconds(kernels),
                 "int_mm_us": gpu_microseconds(peer),
-                "plan": str(kernels[0].plan),
+                "plan": kernels[0].plan,
             }
-
-
-def _plans(m: int) -> Iterator[Plan]:
-    if m <= 16:
-        yield Plan(narrow=True, tokens=m)
-    for tokens in (16, 32, 64, 128, 192, 256):
-        if min(m / 12, 128) <= tokens < max(2 * m, 17):
-            splits = (1, 2, 3, 4, 6, 8) if m < 4096 else (1,)
-            yield from (Plan(tokens=tokens, splits=count) for count in splits)
-
-
-def _time_plans(weights: Weights, m: int) -> dict[str, float]:
-    x = weights.activations(m)
-    if weights.scheme == "int8":
-        parts = quantize("int8", x)
-        kernels = weights.kernels(x=parts["codes"], x_stats=parts["stats"])
-    else:
-        kernels = weights.kernels(x=x)
-    chosen = kernels[0]()["y"].clone()
-    times = {}
-    for plan in _plans(m):
-        kernels[0].outputs["y"].fill_(float("nan"))
-        try:
-            y = kernels[0](plan)["y"]
-        except NoSuchPlanError:
-            continue
-        if weights.scheme != "int8":
-            weights.check(y, x)
-        elif not torch.equal(y, chosen):
-            raise AssertionError(f"int8 {weights.shape} M={m}: {plan} gives another result")
-        calls = [functools.partial(kernel, plan) for kernel in kernels]
-        times[str(kernels[0].plan)] = round(gpu_microseconds(calls, replays=5), 1)
-    return times
-
-
-def sweep() -> Iterator[Record]:
-    """Times every plan, to fit the rule in kernels/cuda/matmul/plan.cc."""
-    timing.PAUSE_SECONDS = 0.01
-    for scheme, shape in itertools.product((AFFINE, "int8"), SHAPES + CLIFF_SHAPES):
-        weights = Weights(scheme, torch.float16, shape)
-        for m in (8, *BATCHES) if shape in SHAPES else (16, *CLIFF_BATCHES):
-            times = _time_plans(weights, m)
-            yield {"scheme": scheme, "n": shape[0], "k": shape[1], "m": m, "us": times}

@@ -3,9 +3,12 @@
 
 import argparse
 import copy
+import functools
 import json
 import statistics
+import subprocess
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +21,10 @@ import quantd
 from quantd.torch import RemoteLinear, offload
 
 SCHEME = "int4"
+RESIDENT = (
+    *("int4", "affine", "nf4", "mxfp4", "nvfp4", "q4_0", "q4_k"),
+    *("affine:bits=8", "fp8", "w8", "int8", "blockwise8", "mxfp8", "q8_0"),
+)
 
 
 def compare(work: str, baseline: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:
@@ -30,7 +37,10 @@ def compare(work: str, baseline: str, ours: Callable[[], Any], theirs: Callable[
             start = time.perf_counter()
             call()
             own.append(time.perf_counter() - start)
-    ms, baseline_ms = (statistics.median(own) * 1e3 for own in times)
+    return row(work, baseline, *(statistics.median(own) * 1e3 for own in times))
+
+
+def row(work: str, baseline: str, ms: float, baseline_ms: float) -> Any:
     record = {"work": work, "baseline": baseline, "ms": ms, "baseline_ms": baseline_ms}
     print(record, flush=True)
     return record
@@ -47,18 +57,56 @@ def llama(hidden: int, inner: int, layers: int) -> Any:
     )
 
 
-def decode(client: quantd.Client) -> Any:
+def decode(client: quantd.Client) -> list[Any]:
     local, token = llama(4096, 14336, 2), torch.zeros(1, 1, dtype=torch.long)
-    remote = offload(copy.deepcopy(local), client, SCHEME)
-    work = "One token through two of Llama-8B's layers"
-    return compare(work, "local bf16", lambda: remote(token), lambda: local(token))
+    remote, cores = offload(copy.deepcopy(local), client, SCHEME), torch.get_num_threads()
+
+    def run(model: Any, threads: int) -> None:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        model(token)
+
+    works = {
+        cores: "One token through two of Llama-8B's layers",
+        1: "The same, on one PyTorch thread",
+    }
+    theirs = functools.partial(run, local, cores)
+    return [
+        compare(
+            work, f"local bf16 on {cores} threads", functools.partial(run, remote, threads), theirs
+        )
+        for threads, work in works.items()
+    ]
 
 
-def network(client: quantd.Client) -> Any:
-    mlp = offload(llama(128, 256, 1), client, SCHEME).layers[0].mlp
-    x = torch.ones(1, 128, dtype=torch.bfloat16)
-    work = "A feed-forward block of 128×256, one token"
-    return compare(work, "a call for each layer", lambda: mlp(x), lambda: type(mlp).forward(mlp, x))
+def network(client: quantd.Client, wire: list[str]) -> list[Any]:
+    """`wire` is the command that times the same block from C++, and a bare echo."""
+    lines = subprocess.check_output(wire, text=True).splitlines()
+    figures = {name: float(value) for name, value in map(str.split, lines)}
+    shapes = ((14336, 4096), (14336, 4096), (4096, 14336))
+    layers = [client.quantize((torch.randn(shape) / 50).half().numpy(), SCHEME) for shape in shapes]
+    block, x = client.put_block(layers, activation="silu"), torch.randn(1, 4096).half().numpy()
+    calls = timeit.repeat(lambda: client.run_block(block, x), number=1, repeat=4000)
+    echo = ("a bare gRPC echo of 8 KiB", figures["bare_echo_1_p50_us"] / 1e3)
+    work = "One token through Llama-8B's feed-forward block"
+    return [
+        row(f"{work}, from Python", echo[0], statistics.median(calls) * 1e3, echo[1]),
+        row("The same from C++", echo[0], figures["block_1_p50_us"] / 1e3, echo[1]),
+        row(
+            "The time between its answers, to 64 C++ callers",
+            "to one caller",
+            *(1e3 / figures[f"block_{callers}_per_second"] for callers in (64, 1)),
+        ),
+    ]
+
+
+def residence(client: quantd.Client, scheme: str) -> float:
+    """The device's bytes for each byte of a 4096×4096 layer's parts."""
+    quantized = client.quantize(torch.randn(4096, 4096).half().numpy(), scheme)
+    before = client.info().devices[0]["weights_used_bytes"]
+    client.put_weights(quantized)
+    taken: float = client.info().devices[0]["weights_used_bytes"] - before
+    return taken / sum(int(part.nbytes) for part in quantized.parts.values())
 
 
 def backward(client: quantd.Client) -> Any:
@@ -71,18 +119,23 @@ def backward(client: quantd.Client) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=Path, default="build/bin")
-    parser.add_argument("--backend", default="cpu")
+    parser.add_argument("--backend", default="cuda")
     parser.add_argument("--json", type=Path, help="write the results here")
     arguments = parser.parse_args()
     server = [str(arguments.programs / "quantd"), f"--backend={arguments.backend}"]
     server += ["--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0"]
+    wire = str(arguments.programs / "quantd_wire")
     with (
         serving(server, r"listening on 127.0.0.1:(\d+)") as address,
+        serving([wire], r"^(\d+)\n") as bare,
         quantd.Client(address) as client,
     ):
-        records = [measure(client) for measure in (decode, network, backward)]
+        sizes = {scheme: residence(client, scheme) for scheme in RESIDENT}
+        print(sizes)
+        records = [*network(client, [wire, bare, address]), *decode(client), backward(client)]
     if arguments.json:
-        arguments.json.write_text(json.dumps({"offload": records}, indent=1) + "\n")
+        results = {"offload": records, "residence": sizes}
+        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

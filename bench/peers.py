@@ -12,8 +12,6 @@ from timing import Call, copies_for
 # For a batch size, the calls that rotate over the copies of the weights.
 MatmulPeer = Callable[[int], list[Call]]
 
-GROUP = 128
-
 
 class Peer(NamedTuple):
     name: str
@@ -78,62 +76,16 @@ def cpu_codec(op: str, scheme: str, values: torch.Tensor) -> Peer | None:
     return Peer("MLX", lambda: mx.eval(mx.dequantize(*parts, **options)))
 
 
-def _x(m: int, k: int, dtype: torch.dtype = torch.float16) -> torch.Tensor:
-    return torch.randn(m, k, device="cuda").to(dtype)
-
-
-def _tinygemm(n: int, k: int, copies: int) -> MatmulPeer:
-    def pack() -> tuple[torch.Tensor, int, torch.Tensor]:
-        codes = torch.randint(0, 256, (n, k // 2), dtype=torch.uint8, device="cuda")
-        params = (torch.randn(k // GROUP, n, 2, device="cuda") * 0.01).bfloat16()
-        return torch._convert_weight_to_int4pack(codes, 8), GROUP, params
-
-    weights = [pack() for _ in range(copies)]
-
-    def calls(m: int) -> list[Call]:
-        x = _x(m, k, torch.bfloat16)
-        # Its time grows with M, and is far behind every other peer's well before this.
-        usable = weights if m <= 256 else []
-        return [functools.partial(torch._weight_int4pack_mm, x, *w) for w in usable]
-
-    return calls
-
-
-def _bitsandbytes(bnb: ModuleType, n: int, k: int, copies: int) -> MatmulPeer:
+def nf4_matmul(shape: Sequence[int]) -> MatmulPeer | None:
+    bnb = installed("bitsandbytes")
+    if bnb is None:
+        return None
+    random = functools.partial(torch.randn, device="cuda", dtype=torch.float16)
     quantize = functools.partial(bnb.functional.quantize_4bit, blocksize=64, quant_type="nf4")
-    weights = [quantize(_x(n, k) * 0.02) for _ in range(copies)]
+    weights = [quantize(random(shape) * 0.02) for _ in range(copies_for(shape[0] * shape[1] // 2))]
 
     def calls(m: int) -> list[Call]:
-        x = _x(m, k)
+        x = random(m, shape[1])
         return [functools.partial(bnb.matmul_4bit, x, w.t(), state) for w, state in weights]
 
     return calls
-
-
-def _gemlite(gemlite: ModuleType, n: int, k: int, copies: int) -> MatmulPeer:
-    def pack() -> Callable[[torch.Tensor], object]:
-        half = gemlite.DType.FP16
-        layer: Callable[[torch.Tensor], object] = gemlite.GemLiteLinear(4, GROUP, k, n, half, half)
-        codes = torch.randint(0, 16, (n, k), dtype=torch.uint8, device="cuda")
-        scales = _x(n * k // GROUP, 1) * 0.01
-        layer.pack(codes, scales, torch.full_like(scales, 7.5), None)  # type: ignore[attr-defined]
-        return layer
-
-    layers = [pack() for _ in range(copies)]
-
-    def calls(m: int) -> list[Call]:
-        x = _x(m, k)
-        return [functools.partial(layer, x) for layer in layers]
-
-    return calls
-
-
-def four_bit_matmuls(shape: Sequence[int]) -> dict[str, MatmulPeer]:
-    n, k = shape
-    copies = copies_for(n * k // 2)
-    found = {"tinygemm": _tinygemm(n, k, copies)}
-    if bnb := installed("bitsandbytes"):
-        found["bitsandbytes"] = _bitsandbytes(bnb, n, k, copies)
-    if gemlite := installed("gemlite"):
-        found["gemlite"] = _gemlite(gemlite, n, k, copies)
-    return found

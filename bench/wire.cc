@@ -1,5 +1,5 @@
 // Times the client against a server, from client memory to client memory, beside bare gRPC.
-// service.py runs it, and reads its lines of NAME VALUE.
+// service.py and offload_suite.py run it, and read its lines of NAME VALUE.
 #include <deque>
 #include <iostream>
 #include <random>
@@ -106,9 +106,16 @@ class Bulk {
   std::map<std::string, MutableByteView> parts_;
 };
 
-void MeasureBare(const std::string& address, int connections, ByteView values) {
-  std::vector<std::shared_ptr<grpc::Channel>> channels(connections);
+using Channels = std::vector<std::shared_ptr<grpc::Channel>>;
+
+Channels Connect(const std::string& address, int connections) {
+  Channels channels(connections);
   for (auto& channel : channels) channel = BareChannel(address);
+  return channels;
+}
+
+void MeasureSink(const Channels& channels, ByteView values) {
+  const auto connections = static_cast<int>(channels.size());
   const auto send = [&](int i) {
     BareStream stream(channels[i], "/bare/Sink");
     const size_t share = values.size() / connections;
@@ -118,10 +125,14 @@ void MeasureBare(const std::string& address, int connections, ByteView values) {
   };
   PrintRate("bare_sink", std::ssize(values),
             [&](int) { return cli::Time({connections}, send).status(); });
+}
+
+void MeasureEcho(const Channels& channels) {
   for (const int callers : {1, 64}) {
     std::deque<BareStream> streams;
     std::vector<std::vector<uint8_t>> rows(callers, std::vector<uint8_t>(2 * kSide));
-    for (int i = 0; i < callers; ++i) streams.emplace_back(channels[i % connections], "/bare/Echo");
+    for (int i = 0; i < callers; ++i)
+      streams.emplace_back(channels[i % channels.size()], "/bare/Echo");
     const auto echo = [&](int i) {
       streams[i].Echo(rows[i]);
       return absl::OkStatus();
@@ -167,6 +178,25 @@ void MeasureMatmul(const Client& client, const Tensor& sample, const Bulk& bulk)
   RequireRepeats(ys[0], Must(client.Matmul(weights[0].tensor(), x)).data);
 }
 
+// One token through the feed-forward network of a layer of Llama-8B.
+void MeasureBlock(const std::string& bare, const std::string& address) {
+  constexpr int64_t kInner = 14336;
+  const Client client = Must(Client::Create({.address = address}));
+  const Tensor sample = Sample();
+  std::vector<uint8_t> values(2 * kInner * kSide);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = sample.data[i % sample.data.size()];
+  const auto up = Must(client.Quantize({{DType::kF16, {kInner, kSide}}, values}, Int4{}));
+  const auto down = Must(client.Quantize({{DType::kF16, {kSide, kInner}}, values}, Int4{}));
+  const ResidentBlock block = Must(client.PutBlock({{{up}, {up}, {down}}, {Activation::kSilu}}));
+  const TensorView x{{DType::kF16, {1, kSide}}, {sample.data.data(), 2 * kSide}};
+  MeasureEcho(Connect(bare, 4));
+  for (const int callers : {1, 64}) {
+    const auto call = [&](int /*caller*/) { return client.RunBlock(block, x).status(); };
+    Must(cli::Time({callers, 10}, call));
+    PrintLatency(absl::StrCat("block_", callers), Must(cli::Time({callers, 1, kSpan}, call)));
+  }
+}
+
 void Measure(const std::vector<std::string>& arguments) {
   const int64_t copies = std::stoll(arguments.at(3)) / 32;
   const int connections = std::stoi(arguments.at(4));
@@ -175,7 +205,9 @@ void Measure(const std::vector<std::string>& arguments) {
   const Bulk bulk(sample, copies, AsMutableBytes(memory));
   const Client client =
       Must(Client::Create({.address = arguments.at(1), .connections = connections}));
-  MeasureBare(arguments.at(0), connections, bulk.values());
+  const Channels bare = Connect(arguments.at(0), connections);
+  MeasureSink(bare, bulk.values());
+  MeasureEcho(bare);
   bulk.Measure("tcp", client);
   MeasureMatmul(client, sample, bulk);
   if (arguments.at(2).empty()) return;
@@ -193,8 +225,13 @@ void Measure(const std::vector<std::string>& arguments) {
 int main(int argc, char** argv) try {
   quantd::TuneProcess();
   if (argc == 1) quantd::bench::ServeBare();
-  if (argc != 6) throw std::runtime_error("usage: quantd_wire [BARE TCP UNIX MIB CONNECTIONS]");
-  quantd::bench::Measure({argv + 1, argv + argc});
+  if (argc == 3) {
+    quantd::bench::MeasureBlock(argv[1], argv[2]);
+  } else if (argc == 6) {
+    quantd::bench::Measure({argv + 1, argv + argc});
+  } else {
+    throw std::runtime_error("usage: quantd_wire [BARE TCP [UNIX MIB CONNECTIONS]]");
+  }
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "quantd_wire: " << error.what() << '\n';
