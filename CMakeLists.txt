@@ -9,6 +9,7 @@ option(QUANTD_UNITY "Compile sources together where that saves much time" ON)
 set(QUANTD_PYTHON "" CACHE STRING "A Python with nanobind, for which to build the native client")
 set(QUANTD_SANITIZE "" CACHE STRING "With Clang: address, which also builds the fuzzers, or thread")
 set(QUANTD_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO, ON or OFF")
+option(QUANTD_CUDA_OPTIMIZE "Optimize the CUDA kernels, which takes most of their time to compile" ON)
 set(QUANTD_CUDA_ARCHITECTURES native CACHE STRING "The GPUs to compile for: native, all, or a list such as 80;90")
 
 include(cmake/Toolchain.cmake)
