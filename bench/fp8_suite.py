@@ -7,12 +7,11 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import peers
 import torch
 import vllm_kernels
 from bridge import Phase
-from humming_kernels import Humming, compile_all
 from matmul_suite import Weights, check_norm
+from rival_suite import hummings_for
 from timing import Call, Record, gpu_microseconds
 
 SHAPES = ((4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192))
@@ -71,10 +70,7 @@ def w8a8() -> Iterator[Record]:
 
 def w4a8() -> Iterator[Record]:
     cases = [Weights("int4", torch.bfloat16, shape) for shape in SHAPES]
-    hummings = {}
-    if peers.installed("humming"):
-        hummings = {weights: Humming("int4", weights.dense, fp8=True) for weights in cases}
-    compile_all(hummings.values(), BATCHES)
+    hummings = hummings_for(cases, BATCHES, fp8=True)
     for weights in cases:
         copies = weights.copies if vllm_kernels.installed() else []
         cutlass = [vllm_kernels.cutlass_w4a8(parts) for parts in copies]

@@ -48,12 +48,10 @@ class Weights:
     ) -> None:
         self.scheme, self.dtype, self.shape, self.transpose = scheme, dtype, shape, transpose
         self._stored = stored = shape if transpose else shape[::-1]
-        # Quantize writes no `g_idx`, and weights have no outliers of their own.
-        unordered = scheme.replace("g_idx=true", "g_idx=false")
+        # Weights have no outliers of their own, and Quantize writes no `g_idx`.
         plain = "int8" if scheme.startswith("int8") else scheme
-        values = random(stored, dtype, 0.02)
-        first = quantize(plain if unordered == scheme else unordered, values)
-        if unordered != scheme:
+        first = quantize(plain.replace("g_idx=true", "g_idx=false"), random(stored, dtype, 0.02))
+        if "g_idx=true" in scheme:
             span = stored[1] // first["scales"].shape[1]
             first["g_idx"] = torch.randperm(stored[1], device="cuda", dtype=torch.int32) // span
         self.size = size_of(first)

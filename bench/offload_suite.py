@@ -6,7 +6,6 @@ import copy
 import functools
 import json
 import statistics
-import subprocess
 import time
 import timeit
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from typing import Any
 
 import torch
 import transformers
-from serving import serving
+from serving import figures_of, serving
 
 import quantd
 from quantd.torch import RemoteLinear, offload
@@ -81,8 +80,7 @@ def decode(client: quantd.Client) -> list[Any]:
 
 def network(client: quantd.Client, wire: list[str]) -> list[Any]:
     """`wire` is the command that times the same block from C++, and a bare echo."""
-    lines = subprocess.check_output(wire, text=True).splitlines()
-    figures = {name: float(value) for name, value in map(str.split, lines)}
+    figures = figures_of(wire)
     shapes = ((14336, 4096), (14336, 4096), (4096, 14336))
     layers = [client.quantize((torch.randn(shape) / 50).half().numpy(), SCHEME) for shape in shapes]
     block, x = client.put_block(layers, activation="silu"), torch.randn(1, 4096).half().numpy()

@@ -19,7 +19,7 @@ GRID_SHAPES = (
 GRID_BATCHES = (1, 8, 16, 48, 64, 128, 256, 700, 4096)
 
 
-def checked(calls: Sequence[Call], x: torch.Tensor, dense: torch.Tensor) -> float:
+def _checked(calls: Sequence[Call], x: torch.Tensor, dense: torch.Tensor) -> float:
     """The time of a peer whose product is right."""
     y: Any = calls[0]()
     check_norm(y, x, dense, 0.01)
@@ -38,20 +38,28 @@ def _vllm_products(weights: Weights) -> dict[str, list[vllm_kernels.Product]]:
     }
 
 
-def _cells(cases: list[Weights], batches: Sequence[int]) -> Iterator[tuple[Weights, int, Record]]:
-    hummings = {}
-    if peers.installed("humming"):
-        hummings = {weights: Humming(weights.scheme, weights.dense) for weights in cases}
+def hummings_for(
+    cases: list[Weights], batches: Sequence[int], fp8: bool = False
+) -> dict[Weights, Humming]:
+    """Compiled for those batches. It is empty if Humming is not installed."""
+    if not peers.installed("humming"):
+        return {}
+    hummings = {weights: Humming(weights.scheme, weights.dense, fp8=fp8) for weights in cases}
     compile_all(hummings.values(), batches)
+    return hummings
+
+
+def _cells(cases: list[Weights], batches: Sequence[int]) -> Iterator[tuple[Weights, int, Record]]:
+    hummings = hummings_for(cases, batches)
     for weights in cases:
         products = _vllm_products(weights)
         for m in batches:
             record, x = weights.measure(m), weights.activations(m)
             for name, copies in products.items():
                 calls = [functools.partial(product, x) for product in copies]
-                record[f"{name}_us"] = checked(calls, x, weights.dense)
+                record[f"{name}_us"] = _checked(calls, x, weights.dense)
             if humming := hummings.get(weights):
-                record["humming_us"] = checked(humming.calls(x), x, humming.dense)
+                record["humming_us"] = _checked(humming.calls(x), x, humming.dense)
             yield weights, m, record
 
 

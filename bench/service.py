@@ -7,7 +7,6 @@ import importlib
 import json
 import os
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from serving import serving
+from serving import figures_of, serving
 
 import quantd
 
@@ -154,11 +153,10 @@ def main() -> None:
         command += [f"--shared_memory_mib={3 * mib + 512}", "--share_device_memory"]
         address = stack.enter_context(serving(command, r"listening on 127.0.0.1:(\d+)\n"))
         bare = stack.enter_context(serving([str(wire)], r"^(\d+)\n"))
-        lines = subprocess.check_output(
-            [wire, bare, address, f"unix:{socket}", str(mib), str(connections)], text=True
-        ).splitlines()
         figures: Figures = {"cores": cores, "mib": mib, "connections": connections}
-        figures |= {name: float(value) for name, value in map(str.split, lines)}
+        figures |= figures_of(
+            [str(wire), bare, address, f"unix:{socket}", str(mib), str(connections)]
+        )
         sample = np.random.default_rng(0).normal(0, 0.02, (COLS, COLS)).astype(np.float16)
         values = np.tile(sample, (mib // 32, 1))
         figures |= _python_client(address, f"unix:{socket}", values, connections)

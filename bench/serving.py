@@ -24,3 +24,9 @@ def serving(command: list[str], pattern: str) -> Iterator[str]:
         finally:
             server.terminate()
             server.wait()
+
+
+def figures_of(command: list[str]) -> dict[str, float]:
+    """Runs a program that prints lines of NAME VALUE."""
+    lines = subprocess.check_output(command, text=True).splitlines()
+    return {name: float(value) for name, value in map(str.split, lines)}
