@@ -13,19 +13,20 @@ constexpr int kSums = kSumLanes / kSumFanIn;
 constexpr int kSumsInBlock = kBlockThreads / kSumFanIn;
 static_assert(kSums == kSumFanIn * kSumFanIn && kSumFanIn == kWarp);
 
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 3)
     SumKernel(const float* values, int64_t count, double* sums) {
-  constexpr int kInFlight = 64;
+  constexpr int kInFlight = 56;
   __shared__ double lanes[kBlockThreads];
   const int lane =
       threadIdx.x / kSumsInBlock * kSums + blockIdx.x * kSumsInBlock + threadIdx.x % kSumsInBlock;
   AwaitEarlierKernels();
   double sum = 0;
   for (int64_t first = lane; first < count; first += kInFlight * kSumLanes) {
+    const auto left =
+        static_cast<int>(min(format::CeilDiv(count - first, kSumLanes), int64_t{kInFlight}));
     float loaded[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i)
-      loaded[i] = first + i * kSumLanes < count ? values[first + i * kSumLanes] : 0;
+    for (int i = 0; i < kInFlight; ++i) loaded[i] = i < left ? values[first + i * kSumLanes] : 0;
 #pragma unroll
     for (const float value : loaded) sum += value;
   }
@@ -54,10 +55,10 @@ __device__ __forceinline__ float MeanOf(const double* sums, int64_t count) {
 }
 
 // A team of threads keeps a span in registers. Its length is a power of two.
-constexpr int kOctets = 2;
+constexpr int kOctets = 4;
 constexpr int kRun = 8 * kOctets;
 
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 4)
     NestKernel(const format::BlockwiseEncoder<8, false> global_encoder, const float* scales,
                SpanGrid grid, const double* sums, float given, float* offset) {
   // SumKernel has already waited for the scales.
@@ -83,11 +84,17 @@ __global__ void __launch_bounds__(kBlockThreads)
   if (first >= grid.elements) return;
   const auto params = encoder.Choose(range, (span + 1) << span_log2 > grid.elements);
   if (first == span << span_log2) encoder.Store(span, params);
-#pragma unroll
-  for (int i = 0; i < kOctets; ++i) {
-    StoreBytes<8>(grid.codes + first + 8 * i, EncodeOctet(encoder, params, octets[i]),
-                  static_cast<int>(min(grid.elements - first - 8 * i, int64_t{8})));
+  if (params.divide || params.steps > 1) {
+#pragma unroll 1
+    for (int64_t i = first; i < min(first + kRun, grid.elements); ++i)
+      grid.codes[i] = encoder.Encode(CenterScales::Centered(scales[i], mean), params);
+    return;
   }
+  const format::BlockwiseEncoder<8, true> usual{{}, encoder.absmax, encoder.table};
+#pragma unroll
+  for (int i = 0; i < kOctets; ++i)
+    StoreBytes<8>(grid.codes + first + 8 * i,
+                  EncodeOctet(usual, usual.Choose(range, false), octets[i]), 8);
 }
 
 }  // namespace

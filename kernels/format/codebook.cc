@@ -34,11 +34,11 @@ std::array<float, 256> MakeDynamicMap() {
   return map;
 }
 
-// The smallest and largest y of a bin.
+// Bounds on the y of a bin. Each has an ulp to spare, since the lift rounds.
 Range BinRange(int bin) {
   const int32_t key = Codebook::kFirstKey + bin / 2;
-  const float least = key == Codebook::kFirstKey ? 0.0F : BitCast<float>(key << 17);
-  const auto most = BitCast<float>(((key + 1) << 17) - 1);
+  const float least = std::max(BitCast<float>((key << 17) - 2) - Codebook::kLift, 0.0F);
+  const float most = BitCast<float>(((key + 1) << 17) + 1) - Codebook::kLift;
   return bin % 2 == 0 ? Range{least, most} : Range{-most, -least};
 }
 

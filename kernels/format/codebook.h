@@ -19,7 +19,9 @@ void CheckCodebook(std::string_view scheme, std::string_view field, std::span<co
 // dependent loads; here the sign, the exponent and six mantissa bits of y pick a bin, whose first
 // rank is stored, and `steps` comparisons finish. The built-in tables need one.
 struct alignas(16) Codebook {
-  // Magnitudes below 2^-23 share the first bin; 1 and above share the last.
+  // Magnitudes are raised by this, so that the smallest share the first bin. 1 and above share the
+  // last.
+  static constexpr float kLift = 0x1p-23F;
   static constexpr int32_t kFirstKey = (127 - 23) << 6;
   static constexpr int32_t kLastKey = 127 << 6;
   static constexpr int kBins = 2 * (kLastKey - kFirstKey + 1);
@@ -35,12 +37,20 @@ struct alignas(16) Codebook {
   static Codebook Build(std::span<const float> table);
 
   QUANTD_HD static int32_t Bin(float y) {
-    const auto bits = BitCast<uint32_t>(y);
-    const auto key = static_cast<int32_t>((bits & ~kSignBit) >> 17);
-    return 2 * (Min(Max(key, kFirstKey), kLastKey) - kFirstKey) + static_cast<int32_t>(bits >> 31);
+    const float lifted = fabsf(y) + kLift;
+#ifdef __CUDA_ARCH__
+    // Integer instructions bound the encoders, and this has only two.
+    const uint32_t bin =
+        __funnelshift_l(BitCast<uint32_t>(y), BitCast<uint32_t>(__saturatef(lifted)) >> 17, 1);
+#else
+    const uint32_t bin =
+        BitCast<uint32_t>(Min(lifted, 1.0F)) >> 17 << 1 | BitCast<uint32_t>(y) >> 31;
+#endif
+    return static_cast<int32_t>(bin) - 2 * kFirstKey;
   }
 
-  // For |y| up to 1 and a few ulps. `step_count` is `steps`, which callers keep in a register.
+  // For |y| up to 1 and a few ulps, and never a NaN. `step_count` is `steps`, which callers keep in
+  // a register.
   QUANTD_HD uint32_t Rank(float y, int step_count) const {
     uint32_t rank = first_rank[Bin(y)];
     rank += midpoints[rank] < y ? 1 : 0;

@@ -72,6 +72,30 @@ TEST(Codebook, BuiltInTablesNeedOneStep) {
   }
 }
 
+// Ranks change only at midpoints, and bins only at their edges, so a fault would show beside one.
+TEST(Codebook, RanksCountTheMidpointsBelow) {
+  std::vector<float> crowded(256);
+  for (size_t i = 0; i < crowded.size(); ++i) crowded[i] = (static_cast<float>(i) - 100) * 3e-10F;
+  for (const auto table : {format::DynamicMap(), format::Nf4Table(), format::Fp4Table(),
+                           std::span<const float>(crowded)}) {
+    const auto book = format::Codebook::Build(table);
+    const std::span midpoints(book.midpoints, table.size() - 1);
+    std::vector<float> places(midpoints.begin(), midpoints.end());
+    for (int32_t key = format::Codebook::kFirstKey; key <= format::Codebook::kLastKey; ++key)
+      places.push_back(format::BitCast<float>(key << 17) - format::Codebook::kLift);
+    for (const float place : places) {
+      for (int ulps = -4; ulps <= 4; ++ulps) {
+        const float near = place + static_cast<float>(ulps) * 0x1p-24F *
+                                       (std::abs(place) + format::Codebook::kLift);
+        for (const float y : {near, -near, std::nextafter(place, static_cast<float>(ulps))})
+          ASSERT_EQ(book.Rank(y, book.steps),
+                    std::ranges::lower_bound(midpoints, y) - midpoints.begin())
+              << y;
+      }
+    }
+  }
+}
+
 TEST(Spec, ReadsWhatItWrites) {
   std::vector<Scheme> schemes = format::AllSchemes();
   for (const std::string& spec : FloatSpecs()) schemes.push_back(Spec(spec));
