@@ -139,7 +139,7 @@ void WidenAll(const T* in, int64_t count, float* out, ThreadPool& threads) {
 void RoundRowToFp8(std::span<float> row) {
   float amax = 0;
   for (const float x : row) amax = format::IsFinite(x) ? std::max(amax, fabsf(x)) : INFINITY;
-  const ops::Fp8Row fp8(amax);
+  const auto fp8 = ops::Fp8Row::Spanning(amax);
   for (float& x : row)
     x = format::IsFinite(amax) ? format::DecodeE4M3(fp8.Encode(x)) * fp8.scale : NAN;
 }

@@ -44,7 +44,6 @@ cudaError_t QueryGpu(Gpu& gpu) {
   // By the code that was loaded: a Hopper GPU may be running the PTX of sm_80.
   gpu = {properties.multiProcessorCount, static_cast<int>(properties.sharedMemPerBlockOptin),
          probe.ptxVersion == 90};
-  gpu.overlaps = gpu.hopper;
   gpu.mma_clocks = MmaClocksOf(properties);
   // A GPU that shares the host's memory may report no clock. The bus moves data on both edges.
   if (kilohertz > 0 && memory_kilohertz > 0)

@@ -19,13 +19,11 @@ struct Gpu {
   int multiprocessors = 0;
   // The most that one block may use.
   int shared_bytes = 0;
-  // Whether to use the kernels that need sm_90a.
+  // Whether to use the kernels that need sm_90a, and to start one while the one ahead of it ends.
   bool hopper = false;
   // On Hopper, how many clusters of each size run at once. A cluster lies within one group of
   // multiprocessors, so the larger sizes leave some idle.
   std::array<int, kMaxCluster + 1> clusters = {};
-  // Whether a kernel may start while the one ahead of it ends.
-  bool overlaps = false;
   // Of device memory, at its peak.
   double bytes_per_clock = 1700;
   // The clocks between two mma.m16n8k16 with f32 sums, on a quarter of a multiprocessor.
@@ -34,7 +32,7 @@ struct Gpu {
   // The same GPU, kept to what all the others have.
   Gpu Portable() const {
     Gpu gpu = *this;
-    gpu.hopper = gpu.overlaps = false;
+    gpu.hopper = false;
     return gpu;
   }
 };

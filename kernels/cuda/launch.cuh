@@ -66,7 +66,7 @@ class Launcher : public format::ScratchArena {
     cudaLaunchAttribute attributes[2] = {};
     unsigned count = 0;
     if (shape.cluster > 1) attributes[count++] = ClusterOf(shape.cluster);
-    if (shape.overlaps && gpu().overlaps) {
+    if (shape.overlaps && gpu().hopper) {
       attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }

@@ -35,6 +35,17 @@ __device__ __forceinline__ void LoadShared(uint32_t (&out)[4], uint32_t address)
                : "memory");
 }
 
+// As StoreAligned, to device memory. That may come out as one store for each 16-bit element.
+template <class V>
+__device__ __forceinline__ void StoreGlobal(void* address, const V& value) {
+  if constexpr (sizeof(V) == 8 || sizeof(V) == 16) {
+    using Words = std::conditional_t<sizeof(V) == 8, uint2, uint4>;
+    __stwb(static_cast<Words*>(address), format::BitCast<Words>(value));
+  } else {
+    format::StoreAligned(address, value);
+  }
+}
+
 // Copies 16 bytes past the registers and L1, or writes 16 zeros if `wanted` is false.
 __device__ __forceinline__ void CopyAsync(uint32_t shared, const void* global, bool wanted = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
@@ -60,9 +71,35 @@ __device__ __forceinline__ void AwaitEarlierKernels() {
 #endif
 }
 
+// Before that, it may after this call read what the kernel ahead of it has waited for.
+__device__ __forceinline__ void SeeEndedKernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#endif
+}
+
+// A barrier for the first `threads` threads of the block, which tells whether any of them has
+// `one`.
+__device__ __forceinline__ bool AnyOfFirst(int threads, bool one) {
+  uint32_t any = 0;
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.u32 p, %1, 0;\nbarrier.red.or.pred p, 3, %2, p;\nselp.u32 %0, 1, "
+      "0, p;\n}"
+      : "=r"(any)
+      : "r"(one ? 1 : 0), "r"(threads)
+      : "memory");
+  // The vote tells the assembler that the warp stays together.
+  return __any_sync(kAllLanes, any) != 0;
+}
+
 // Starts to bring a value into L2.
 __device__ __forceinline__ void Prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Starts to bring a value into L1.
+__device__ __forceinline__ void PrefetchNear(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
 
 // Loads four 8x8 matrices of 16-bit values. Lane i names row i % 8 of matrix i / 8.

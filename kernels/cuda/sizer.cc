@@ -13,6 +13,7 @@ int64_t ScratchBytes(const ops::MatmulTask& task, const MatmulPlan& plan) {
     const StagingScratch scratch(task.dense, plan.feed, task.fp8_rows, passes);
   }
   passes.Scratch<float>(plan.partial_sums(task.dense));
+  const CutScratch cut(plan, passes);
   return passes.used();
 }
 

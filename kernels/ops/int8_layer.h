@@ -59,8 +59,11 @@ struct Int8Layer {
 
   // An output then gains the sum of these times x, over the outlier columns in order.
   QUANTD_HD float OutlierWeight(int64_t col, int64_t outlier) const {
-    const auto code = static_cast<uint8_t>(w_codes[col * dense.k + outlier]);
-    return format::RoundAs(dense.x_dtype, format::Int8Decoder::Value(code, {w_stats[col]}));
+    return Weight(w_codes[col * dense.k + outlier], w_stats[col]);
+  }
+  QUANTD_HD float Weight(int8_t code, float stat) const {
+    return format::RoundAs(dense.x_dtype,
+                           format::Int8Decoder::Value(static_cast<uint8_t>(code), {stat}));
   }
 };
 

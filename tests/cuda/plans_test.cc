@@ -49,6 +49,9 @@ class PlansTest : public testing::Test {
       return;
     }
     MustSucceed(cuda::QueryGpu(gpu_));
+    // With room for few blocks, each takes several tiles, and a last wave is cut into many tails.
+    gpu_.multiprocessors = gpu_.clusters[1] = 5;
+    gpu_.clusters[2] = 1;
   }
 
   void* Poisoned(int64_t bytes) {
@@ -105,8 +108,6 @@ class PlansTest : public testing::Test {
     }
     const auto task = std::get<ops::MatmulTask>(program.Tasks({0, m}, memory).tasks.at(0));
 
-    // With room for few blocks, each takes several tiles.
-    context.gpu.clusters = {0, 2, 1};
     for (const MatmulPlan& plan : PlansFor(task, one.splits)) {
       SCOPED_TRACE(testing::Message() << one.spec << " " << Name(one.dtype) << ", x in "
                                       << Name(x.info.dtype) << ", " << plan.Name());
@@ -146,9 +147,15 @@ TEST_F(PlansTest, EveryTileAndSplitOfFewRows) {
   CheckEveryPlan({"affine:group=32", DType::kBF16, 7, {131, 4640}});
 }
 
+// Of five blocks, the last wave leaves from one to four idle.
+TEST_F(PlansTest, EveryCutOfALastWave) {
+  for (const int64_t n : {768, 896, 1020, 1152})
+    CheckEveryPlan({"int4", DType::kF16, 40, {n, 1920}, {1}});
+}
+
 TEST_F(PlansTest, EveryTileOfAnOddWidth) {
   for (const DType x : {DType::kF16, DType::kBF16})
-    CheckEveryPlan({"affine", DType::kF16, 70, {765, 384}, {1}, x});
+    CheckEveryPlan({"affine", DType::kF16, 70, {765, 384}, {1, 3}, x});
 }
 
 TEST_F(PlansTest, EveryTileAndSplitOfInt8) {
@@ -219,11 +226,12 @@ INSTANTIATE_TEST_SUITE_P(Plans, UnpackersTest,
 
 INSTANTIATE_TEST_SUITE_P(PlansOfBlocks, UnpackersTest, testing::ValuesIn(BlockSpecs()));
 
+constexpr cuda::Gpu kH100 = {132, 227 << 10, true, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+
 // The planner needs no GPU.
 TEST(Planner, FitsEveryGpuAndReachesEveryKernel) {
-  const std::vector<cuda::Gpu> gpus = {{132, 227 << 10, true, {0, 132, 66, 39, 30, 22, 17, 15, 15}},
-                                       {108, 163 << 10, false, {}, false, 1446, 8},
-                                       {58, 99 << 10, false, {}, false, 147, 16}};
+  const std::vector<cuda::Gpu> gpus = {
+      kH100, {108, 163 << 10, false, {}, 1446, 8}, {58, 99 << 10, false, {}, 147, 16}};
   std::set<MatmulPlan::Kernel> seen;
   for (const cuda::Gpu& gpu : gpus) {
     for (const std::string& spec : FloatSpecs()) {
@@ -249,6 +257,21 @@ TEST(Planner, FitsEveryGpuAndReachesEveryKernel) {
     }
   }
   EXPECT_EQ(seen.size(), 4);
+}
+
+TEST(Planner, CutsOnlyALastWaveThatLeavesBlocksIdle) {
+  const auto cut_of = [](int64_t tiles) {
+    const MatmulOp op{{Spec("int4"), {DType::kF16, {128 * tiles, 16384}}},
+                      {DType::kF16, {256, 16384}}};
+    const server::Program program(op);
+    return cuda::PlanMatmul(kH100,
+                            std::get<ops::MatmulTask>(program.Tasks({0, 256}, {}).tasks.at(0)))
+        .cut;
+  };
+  EXPECT_EQ(cut_of(2 * 132).tiles, 0);
+  const cuda::Cut cut = cut_of(132 + 88);
+  EXPECT_EQ(cut.tiles, 88);
+  EXPECT_EQ(cut.tails(), 2);
 }
 
 }  // namespace

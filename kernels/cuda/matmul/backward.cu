@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kSlabThreads)
 #pragma unroll 1
     for (int i = 0; i < kSlabs * job.terms; ++i) {
       const int token = i % kSlabs * kBackwardTile + row * job.terms + i / kSlabs;
-      Add(sum, format::LoadAligned<Four>(tiles + token * kPitch + lane * 4));
+      AddFour(sum.at, format::LoadAligned<Four>(tiles + token * kPitch + lane * 4));
     }
     partial.Put(work, row, col, sum);
   }

@@ -1,8 +1,6 @@
 // What the matmul kernels share, and the launcher of each.
 #pragma once
 
-#include <bit>
-
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/matmul/plan.h"
 
@@ -58,118 +56,6 @@ struct PowerScale {
     down = __uint_as_float((exponent - 14) << 23);
   }
 };
-
-// Divides numbers below 2^31 in three instructions.
-struct Divisor {
-  uint32_t value;
-  int shift;
-  uint32_t factor;
-
-  explicit Divisor(int64_t divisor)
-      : value(static_cast<uint32_t>(std::clamp<int64_t>(divisor, 1, INT32_MAX))),
-        shift(std::bit_width(value - 1)),
-        factor(static_cast<uint32_t>((((uint64_t{1} << shift) - value) << 32) / value + 1)) {}
-
-  __device__ __forceinline__ uint32_t Quotient(uint32_t n) const {
-    return (__umulhi(n, factor) + n) >> shift;
-  }
-  __device__ __forceinline__ uint32_t Remainder(uint32_t n) const {
-    return n - Quotient(n) * value;
-  }
-};
-
-// A block's tile, and its share of the steps along K.
-struct BlockWork {
-  int split;
-  int first_step;
-  int steps;
-  uint32_t tile_n;
-  // Of x and y.
-  int rows;
-  int64_t top;
-  // From the first set of weights to the tile's.
-  int64_t offset;
-};
-
-// A *job* is one block's work on one tile. Those that split a tile, or share its x, are
-// consecutive, and make a *unit*. Units run down a band of a few rows of tiles and then along N, so
-// that those in flight share both their operands in L2. With groups they run along N.
-struct TileGrid {
-  static constexpr uint32_t kBand = 4;
-
-  Groups groups;
-  int64_t m;
-  int tile_rows;
-  uint32_t tiles_m;
-  int splits;
-  // Jobs side by side along N that share their x.
-  int abreast;
-  Divisor unit_jobs;
-  // Units along N.
-  Divisor columns;
-  Divisor last_band;
-  // Every split has this many steps, and the first `longer` have one more.
-  int steps;
-  int longer;
-
-  TileGrid(const Multiplication& job, int tokens, int outputs, int depth, int split_count,
-           int side_by_side = 1)
-      : groups(job.groups),
-        m(job.dense.m),
-        tile_rows(tokens / job.terms),
-        tiles_m(groups.list != nullptr ? groups.most : format::CeilDiv(m, tile_rows)),
-        splits(split_count),
-        abreast(side_by_side),
-        unit_jobs(int64_t{splits} * abreast),
-        columns(format::CeilDiv(job.dense.n, outputs) / abreast),
-        last_band(tiles_m % kBand),
-        steps(static_cast<int>(format::CeilDiv(job.dense.k, depth) / splits)),
-        longer(static_cast<int>(format::CeilDiv(job.dense.k, depth) % splits)) {}
-
-  int64_t MostJobs() const { return int64_t{tiles_m} * columns.value * unit_jobs.value; }
-
-  __device__ __forceinline__ uint32_t Jobs() const {
-    return (groups.list != nullptr ? *groups.count : tiles_m) * columns.value * unit_jobs.value;
-  }
-
-  __device__ __forceinline__ int SplitOf(uint32_t job) const {
-    return abreast > 1 ? 0 : static_cast<int>(unit_jobs.Remainder(job));
-  }
-  __device__ __forceinline__ int StepsOf(uint32_t job) const {
-    return steps + (SplitOf(job) < longer ? 1 : 0);
-  }
-  __device__ __forceinline__ const Group* GroupOf(uint32_t job) const {
-    return groups.list + columns.Quotient(unit_jobs.Quotient(job));
-  }
-
-  __device__ __forceinline__ BlockWork WorkOf(uint32_t job) const {
-    const uint32_t unit = unit_jobs.Quotient(job);
-    const int split = SplitOf(job);
-    BlockWork work{split, split * steps + min(split, longer), StepsOf(job)};
-    if (groups.list != nullptr) {
-      const Group group = *GroupOf(job);
-      work.tile_n = columns.Remainder(unit);
-      work.rows = group.rows;
-      work.top = group.top;
-      work.offset = group.number * groups.stride;
-    } else {
-      const uint32_t first = columns.Quotient(unit) / kBand * kBand;
-      const uint32_t within = unit - first * columns.value;
-      const bool whole = first + kBand <= tiles_m;
-      work.tile_n = whole ? within / kBand : last_band.Quotient(within);
-      work.top =
-          int64_t{first + within - work.tile_n * (whole ? kBand : last_band.value)} * tile_rows;
-      work.rows = static_cast<int>(min(m - work.top, int64_t{tile_rows}));
-    }
-    if (abreast > 1) work.tile_n = work.tile_n * abreast + unit_jobs.Remainder(job);
-    return work;
-  }
-};
-
-__device__ __forceinline__ const uint8_t* ChunkOf(const Multiplication& job, const BlockWork& work,
-                                                  int64_t block, int step) {
-  return job.packed + work.offset + (block * job.layout.steps + step) * job.layout.chunk_bytes();
-}
 
 // Calls `f<kTokens>()` for the one of `kTiles` that is `tokens`.
 template <auto kTiles, class F>

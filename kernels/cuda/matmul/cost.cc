@@ -45,9 +45,9 @@ constexpr double kFoldingToken = 5.95;
 constexpr double kPairing = 1.01;
 constexpr double kHopperTile = 4210;
 constexpr double kHopperWriting = 4.43;
-constexpr double kClusterTile = 6540;
+constexpr double kClusterTile = 5500;
 constexpr double kClusterBlock = 8.13;
-constexpr double kClusterWriting = 35;
+constexpr double kClusterWriting = 18;
 constexpr double kHopperExposed = 0.416;
 
 constexpr double kPortableStart = 10100;
@@ -62,6 +62,14 @@ constexpr double kPortableWriting = 6.03;
 constexpr double kAddingStart = 1730;
 constexpr double kAddingBytes = 5.42;
 constexpr double kPortableExposed = 0.18;
+
+// Handing a tail's sums over, and taking them. With more of it busy, a GPU lowers its clock, so a
+// cut saves only a share of the time.
+constexpr double kLeaving = 2500;
+constexpr double kLeavingSums = 12;
+constexpr double kJoining = 1500;
+constexpr double kJoiningSums = 5;
+constexpr double kCutShare = 0.9;
 
 // Arithmetic and memory never overlap fully, so more multiprocessors help even where memory bounds.
 double Overlap(double computing, double streaming, double exposed) {
@@ -84,11 +92,11 @@ class Estimate {
   double Narrow() const {
     double blocks = EachMultiprocessor(CeilDiv(task_.dense.n, kNarrowSlabs * 16));
     // Blocks that start early crowd onto the multiprocessors that first have room.
-    if (gpu_.overlaps && blocks > 1) blocks = std::max<double>(blocks, Resident(3));
+    if (gpu_.hopper && blocks > 1) blocks = std::max<double>(blocks, Resident());
     const double step = kNarrowUnpacking * Unpacking() +
                         kNarrowToken * static_cast<double>(task_.dense.m * plan_.feed.terms) +
                         (plan_.packed.table_entries > 16 ? kNarrowBankConflicts : 0);
-    const double waiting = kNarrowWait / kNarrowWarps * std::ceil(blocks / Resident(3));
+    const double waiting = kNarrowWait / kNarrowWarps * std::ceil(blocks / Resident());
     return kNarrowStart +
            Overlap(steps_ * std::max(blocks * step, waiting), Streaming(), kNarrowExposed);
   }
@@ -102,12 +110,14 @@ class Estimate {
                               : kHopperTile + kHopperWriting * tokens;
     const double step = std::max(HopperStep() * (plan_.chunks > 1 ? kPairing : 1),
                                  plan_.shared_bytes / (plan_.stages * kHopperBytes));
-    const double computing = waves * steps_ * step;
+    const double computing = waves * steps_ * step + Cutting(step);
     return kHopperStart + Overlap(computing, Streaming(), kHopperExposed) + waves * ending;
   }
 
   double Portable() const {
-    const double blocks = EachMultiprocessor(Tiles() * plan_.splits);
+    const Cut& cut = plan_.cut;
+    const double blocks = EachMultiprocessor(cut.tiles > 0 ? format::RoundUp(Tiles(), cut.wave)
+                                                           : Tiles() * plan_.splits);
     const double tokens = plan_.tokens;
     // For a chunk, each warp has two products for each token, or one in int8.
     const double products = tokens * ((int8_ ? 1 : 2 * terms_) * gpu_.mma_clocks * kPortableMma +
@@ -115,9 +125,10 @@ class Estimate {
     const double step = kPortableStep + kPortableToken * tokens +
                         plan_.chunks * (products + kPortableUnpacking * Unpacking());
     // A team waits for its own loads, unless others run meanwhile.
-    const double rounds = std::ceil(
-        blocks / Resident(PortableBlocks(plan_.tokens, plan_.chunks, factored_) / plan_.teams));
-    const double computing = (blocks + kPortableAlone * rounds / plan_.teams) * steps_ * step;
+    const double rounds = std::ceil(blocks / Resident());
+    const double waiting = kPortableAlone / plan_.teams;
+    const double computing =
+        (blocks + waiting * rounds) * steps_ * step + Cutting((Resident() + waiting) * step);
     const auto sums = static_cast<double>(plan_.partial_sums(task_.dense));
     return kPortableStart + Overlap(computing, Streaming(), kPortableExposed) +
            rounds * kPortableTile + blocks * kPortableWriting * tokens * plan_.chunks +
@@ -125,16 +136,20 @@ class Estimate {
   }
 
  private:
-  int64_t Tiles() const {
-    return runs_ * rows_of_tiles_ *
-           CeilDiv(task_.dense.n, int64_t{PackedLayout::kRows} * plan_.chunks);
-  }
+  int64_t Tiles() const { return runs_ * plan_.Tiles(task_.dense); }
   double EachMultiprocessor(int64_t blocks) const {
     return static_cast<double>(CeilDiv(blocks, gpu_.multiprocessors));
   }
-  // The blocks that a multiprocessor runs at once, where its registers allow `most`.
-  int Resident(int most) const {
-    return std::clamp(gpu_.shared_bytes / plan_.shared_bytes, 1, most);
+  int Resident() const { return plan_.Resident(gpu_); }
+
+  // What cutting the last wave adds to its time, which is negative where it pays.
+  double Cutting(double step) const {
+    const Cut& cut = plan_.cut;
+    if (cut.tiles == 0) return 0;
+    const double sums = plan_.tokens * plan_.chunks * plan_.teams * Resident();
+    const double tail = cut.steps * step;
+    const double tails = cut.tails() * (tail + kLeaving + kLeavingSums * sums);
+    return kCutShare * std::max(-tail, tails - steps_ * step) + kJoining + kJoiningSums * sums;
   }
 
   double Streaming() const {

@@ -1,7 +1,7 @@
 // From a matmul's sums to y.
 #pragma once
 
-#include "kernels/cuda/matmul/common.cuh"
+#include "kernels/cuda/matmul/tile_grid.cuh"
 #include "kernels/format/schemes/int8_product.h"
 
 namespace quantd::cuda {
@@ -107,11 +107,15 @@ struct Epilogue {
   }
 };
 
+// Sums move between threads four at a time.
+template <class Sum>
+__device__ __forceinline__ format::Vector<Sum, 4> FourAt(const Sum* sums) {
+  return {sums[0], sums[1], sums[2], sums[3]};
+}
 template <class Total, class Sum>
-__device__ __forceinline__ void Add(format::Vector<Total, 4>& total,
-                                    const format::Vector<Sum, 4>& part) {
+__device__ __forceinline__ void AddFour(Total* totals, const format::Vector<Sum, 4>& part) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) total.at[i] += part.at[i];
+  for (int i = 0; i < 4; ++i) totals[i] += part.at[i];
 }
 
 // Where blocks that split K leave their sums: [splits][m][n, rounded up to fours]. It is also the
@@ -152,7 +156,7 @@ struct PartialSums {
     const auto quad = epilogue.QuadAt((i - row * fours) * 4);
     format::Vector<Total, 4> total = {};
 #pragma unroll 4
-    for (int split = 0; split < splits; ++split) Add(total, Four(At(split, row, quad.col)));
+    for (int split = 0; split < splits; ++split) AddFour(total.at, Four(At(split, row, quad.col)));
     epilogue.Write(row, quad, total);
   }
 

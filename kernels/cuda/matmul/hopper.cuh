@@ -21,7 +21,7 @@ struct PackedOperands : PackedSource {
 
   struct State {
     LaneWeights<Unpacker> weights;
-    float scales[2];
+    Pair<format::BF16> scales[2];
   };
 
   __device__ __forceinline__ static State Prepare(const Multiplication& job, uint32_t w) {
@@ -38,7 +38,8 @@ struct PackedOperands : PackedSource {
     const float* ranges = Moved(job.columns, work.offset) +
                           int64_t{work.tile_n} * PackedLayout::kRows +
                           threadIdx.x / kWarp % kSlabs * 16;
-    for (int i = 0; i < 2; ++i) state.scales[i] = PowerScale(ranges[OutputOfSum<float>(2 * i)]).up;
+    for (int i = 0; i < 2; ++i)
+      state.scales[i] = __float2bfloat162_rn(PowerScale(ranges[OutputOfSum<float>(2 * i)]).up);
   }
 
   // A batch is unpacked while the one before it multiplies.
@@ -53,8 +54,8 @@ struct PackedOperands : PackedSource {
 #pragma unroll
       for (int i = 0; i < 8 * kBatch && kConverts; ++i) {
         uint32_t& pair = a[i / 8][i / 4 % 2][i % 4];
-        pair = NarrowPair<Value>(__uint_as_float(pair << 16) * state.scales[i % 2],
-                                 __uint_as_float(pair & 0xffff0000U) * state.scales[i % 2]);
+        pair = AsWord(__hmul2_rn(AsPair<format::BF16>(pair), state.scales[i % 2]));
+        pair = NarrowPair<Value>(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U));
       }
       const uint64_t b =
           SwizzledOperand(x) + (first / 2 * XTile<kTokens>::kPanelBytes + first % 2 * 64) / 16;

@@ -12,21 +12,16 @@ namespace {
 // is 2^-9 times as large.
 __device__ __forceinline__ uint32_t Levels(uint32_t codes, uint32_t zeros) {
   constexpr uint32_t kSigns = 0x80808080U;
-  const uint32_t negative = (zeros | kSigns) - codes;
-  const uint32_t positive = (codes + (kSigns - zeros)) & ~kSigns;
-  // A selector's fourth bit fills the byte with its sign.
-  return Blend(positive, negative, Permute(negative, 0, 0xba98));
+  return __vabsdiffu4(codes, zeros) | (~(codes + (kSigns - zeros)) & kSigns);
 }
 
-template <int kBits, int kTokens>
+// A thread keeps kPart sums in the tensor cores.
+template <int kBits, int kPart>
 struct Fp8Operands : PackedSource {
   using Sum = float;
   static constexpr int kXBytes = 1;
   static constexpr int kTeams = 1;
-  static constexpr bool kManyRegisters = kTokens > 96;
-  // There are too few registers for a second set of a wide tile's sums, so it goes in parts.
-  static constexpr int kParts = kTokens <= 144 ? 1 : (kTokens < 256 ? 2 : 3);
-  static constexpr int kPart = format::RoundUp(format::CeilDiv(kTokens / 2, kParts), 8);
+  static constexpr bool kManyRegisters = kPart > 48;
 
   bool f16_scales;
 
@@ -64,107 +59,111 @@ struct Fp8Operands : PackedSource {
     }
   }
 
-  // Adds the part from sum kFirst on, whose products have been started, and then does the rest.
-  template <int kFirst>
-  __device__ __forceinline__ static void Finish(State& state, const uint32_t (&a)[4][4], uint64_t b,
-                                                const float (&scales)[2],
-                                                float (&sums)[kTokens / 2]) {
-    constexpr int kEnd = std::min(kFirst + kPart, kTokens / 2);
-    CommitWgmma();
-    AwaitWgmma<0>();
-    Pin(state.part);
-#pragma unroll
-    for (int i = kFirst; i < kEnd; ++i)
-      sums[i] = fmaf(state.part[i - kFirst], scales[i / 2 % 2], sums[i]);
-    if constexpr (kEnd < kTokens / 2) {
-      Pin(sums);
-      BeginWgmma();
-#pragma unroll
-      for (int quarter = 0; quarter < 4; ++quarter) {
-        WgmmaFp8<std::min(kPart, kTokens / 2 - kEnd)>(state.part, a[quarter],
-                                                      b + kEnd * 16 + 2 * quarter, quarter > 0);
-      }
-      Finish<kEnd>(state, a, b, scales, sums);
-    }
-  }
-
-  __device__ __forceinline__ void Multiply(State& state, uint32_t x, uint32_t w,
-                                           float (&sums)[kTokens / 2], const auto& released) const {
-    uint32_t params[2];
-    uint32_t words[kBits / 2][4];
-#pragma unroll
-    for (int piece = 0; piece < kBits / 2; ++piece)
-      LoadShared(words[piece], state.codes + w + piece * kWarp * 16);
-    LoadShared(params, state.params + w);
-    released();
-    uint32_t a[4][4];
-    const uint64_t b = SwizzledOperand(x);
-#pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      Unpack(&words[quarter * kBits / 8][quarter * kBits / 2 % 4], params, a[quarter]);
-      BeginWgmma();
-      WgmmaFp8<kPart>(state.part, a[quarter], b + 2 * quarter, quarter > 0);
-    }
-    const float scales[] = {ScaleOf(params[0]), ScaleOf(params[1])};
-    Finish<0>(state, a, b, scales, sums);
-  }
-
   __device__ __forceinline__ float ScaleOf(uint32_t param) const {
     return (f16_scales ? __low2float(AsPair<format::F16>(param)) : __uint_as_float(param << 16)) *
            (kBits == 4 ? 512.0F : 1.0F);
   }
 };
 
-// For `fp8` with one scale along K, which lets a sum run on over several steps.
-template <int kTokens>
-struct Fp8RowOperands : Fp8Operands<8, kTokens> {
-  using Base = Fp8Operands<8, kTokens>;
+// The widest tile leaves no registers for a second set of its sums, so it goes in halves.
+template <int kBits, int kTokens>
+struct HalvingOperands : Fp8Operands<kBits, kTokens / 4> {
+  using Base = Fp8Operands<kBits, kTokens / 4>;
 
-  struct State {
-    uint32_t codes;
-    uint32_t params;
+  __device__ __forceinline__ void Multiply(Base::State& state, uint32_t x, uint32_t w,
+                                           float (&sums)[kTokens / 2], const auto& released) const {
+    constexpr int kPart = kTokens / 4;
+    uint32_t params[2];
+    uint32_t words[kBits / 2][4];
+#pragma unroll
+    for (int piece = 0; piece < kBits / 2; ++piece)
+      LoadShared(words[piece], state.codes + w + piece * kWarp * 16);
+    LoadShared(params, state.params + w);
+    uint32_t a[4][4];
+#pragma unroll
+    for (int first = 0; first < 2 * kPart; first += kPart) {
+#pragma unroll
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        if (first == 0)
+          Base::Unpack(&words[quarter * kBits / 8][quarter * kBits / 2 % 4], params, a[quarter]);
+        if (first == 0 || quarter == 0) BeginWgmma();
+        WgmmaFp8(state.part, a[quarter], SwizzledOperand(x) + first * 16 + 2 * quarter,
+                 quarter > 0);
+      }
+      CommitWgmma();
+      const float scales[] = {this->ScaleOf(params[0]), this->ScaleOf(params[1])};
+      if (first == 0) released();
+      AwaitWgmma<0>();
+      Pin(state.part);
+#pragma unroll
+      for (int i = 0; i < kPart; ++i)
+        sums[first + i] = fmaf(state.part[i], scales[i / 2 % 2], sums[first + i]);
+      Pin(sums);
+    }
+  }
+};
+
+// Any other adds a step's sums only once the next step's first weights are unpacked. With one scale
+// along K, a sum may run on over kSteps steps.
+template <int kBits, int kTokens, int kSteps>
+struct LaggingOperands : Fp8Operands<kBits, kTokens / 2> {
+  using Base = Fp8Operands<kBits, kTokens / 2>;
+  static constexpr int kFoldedSteps = kSteps > 1 ? kSteps : INT32_MAX;
+
+  struct State : Base::State {
+    float scales[2];
     bool adds;
-    float part[kTokens / 2];
   };
 
   __device__ __forceinline__ static State Prepare(const Multiplication& job, uint32_t w) {
-    const auto base = Base::Prepare(job, w);
-    return {base.codes, base.params};
+    return {Base::Prepare(job, w)};
   }
 
-  __device__ __forceinline__ static void Multiply(State& state, uint32_t x, uint32_t w,
-                                                  float (& /*sums*/)[kTokens / 2],
-                                                  const auto& released) {
+  __device__ __forceinline__ static void Begin(State& state, const Multiplication& job,
+                                               const BlockWork& work) {
+    Base::Begin(state, job, work);
+    state.scales[0] = state.scales[1] = 0;
+  }
+
+  __device__ __forceinline__ void Multiply(State& state, uint32_t x, uint32_t w,
+                                           float (&sums)[kTokens / 2], const auto& released) const {
+    uint32_t params[2];
+    LoadShared(params, state.params + w);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      uint32_t words[2][4];
+      uint32_t words[kBits / 4][4];
       uint32_t a[2][4];
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        LoadShared(words[i], state.codes + w + (2 * half + i) * kWarp * 16);
+      for (int i = 0; i < kBits / 4; ++i)
+        LoadShared(words[i], state.codes + w + (kBits / 4 * half + i) * kWarp * 16);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) Base::Unpack(words[i], {}, a[i]);
+      for (int i = 0; i < 2; ++i)
+        Base::Unpack(&words[i * kBits / 8][i * kBits / 2 % 4], params, a[i]);
       Pin(reinterpret_cast<uint32_t (&)[8]>(a));
+      if (half == 0 && kSteps == 1) {
+        AwaitWgmma<0>();
+        Fold(state, sums);
+        Pin(sums);
+      }
       BeginWgmma();
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        WgmmaFp8<kTokens / 2>(state.part, a[i], SwizzledOperand(x) + 4 * half + 2 * i,
-                              half + i > 0 || state.adds);
+        WgmmaFp8(state.part, a[i], SwizzledOperand(x) + 4 * half + 2 * i,
+                 half + i > 0 || state.adds);
       }
       CommitWgmma();
-      AwaitWgmma<1>();
+      if (half == 1 || kSteps > 1) AwaitWgmma<1>();
       if (half == 0) released();
     }
     state.adds = true;
+    for (int i = 0; i < 2; ++i) state.scales[i] = this->ScaleOf(params[i]);
   }
 
-  __device__ __forceinline__ void Fold(State& state, uint32_t w, float (&sums)[kTokens / 2]) const {
-    uint32_t params[2];
-    LoadShared(params, state.params + w);
-    const float scales[] = {this->ScaleOf(params[0]), this->ScaleOf(params[1])};
+  __device__ __forceinline__ static void Fold(State& state, float (&sums)[kTokens / 2]) {
     Pin(state.part);
 #pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) sums[i] = fmaf(state.part[i], scales[i / 2 % 2], sums[i]);
+    for (int i = 0; i < kTokens / 2; ++i)
+      sums[i] = fmaf(state.part[i], state.scales[i / 2 % 2], sums[i]);
     state.adds = false;
   }
 };
@@ -173,16 +172,18 @@ struct Fp8RowOperands : Fp8Operands<8, kTokens> {
 
 void LaunchHopperFp8(const Multiplication& job, DType scales, const MatmulPlan& plan,
                      Launcher& launcher) {
-  const bool f16 = scales == DType::kF16;
   format::VisitWidth<4, 8>(job.layout.bits, [&]<int kBits>() {
     VisitTile<kHopperTiles>(plan.tokens, [&]<int kTokens>() {
-      if constexpr (kBits == 8 && HasFp8Tile(kTokens) && kTokens <= kWidestFoldingTile) {
-        if (plan.folds)
-          return LaunchHopperKernel<kTokens>(Fp8RowOperands<kTokens>{{{}, f16}}, job, plan,
-                                             launcher);
+      const auto launch = [&](auto operands) {
+        operands.f16_scales = scales == DType::kF16;
+        LaunchHopperKernel<kTokens>(operands, job, plan, launcher);
+      };
+      if constexpr (HasFp8Tile(kTokens) && kTokens > kWidestFoldingTile) {
+        launch(HalvingOperands<kBits, kTokens>{});
+      } else if constexpr (HasFp8Tile(kTokens)) {
+        plan.folds ? launch(LaggingOperands<8, kTokens, 4>{})
+                   : launch(LaggingOperands<kBits, kTokens, 1>{});
       }
-      if constexpr (HasFp8Tile(kTokens))
-        LaunchHopperKernel<kTokens>(Fp8Operands<kBits, kTokens>{{}, f16}, job, plan, launcher);
     });
   });
 }

@@ -20,10 +20,13 @@
 //                                      takes x's address and the offset from the first stage. It
 //                                      may return with wgmma still running, having called
 //                                      `released` once the step before no longer reads its stage
-//   Fold(state, w, sums)               if it has that, follows every kFoldedSteps, and the last
+//   Fold(state, sums)                  if it has that, follows its every kFoldedSteps, and the last
 #pragma once
 
+#include <cooperative_groups.h>
+
 #include "kernels/cuda/matmul/hopper_epilogue.cuh"
+#include "kernels/cuda/matmul/hopper_sums.cuh"
 #include "kernels/cuda/matmul/wgmma.cuh"
 
 namespace quantd::cuda {
@@ -36,35 +39,19 @@ template <class Operands>
 inline constexpr int kHopperThreads =
     Operands::kTeams * kSlabThreads + (kTradesRegisters<Operands> ? 4 : 1) * kWarp;
 
+// Their weights are fetched while earlier kernels end. More would hold up the first copies.
 inline constexpr int kAnticipatedSteps = 4;
-inline constexpr int kFoldedSteps = 4;
 
 struct HopperSchedule {
   CUtensorMap x_map;
   TileGrid grid;
+  Meeting meeting;
   int stages;
   // With fewer blocks than jobs, it must be set.
   bool direct;
   // Whether two teams each take jobs of their own, so that one multiplies while the other writes.
   bool apart;
 };
-
-// Gives the first team the sums of both.
-template <class Sum, int kCount>
-__device__ __forceinline__ void AddTeams(Sum (&sums)[kCount], int team, Sum* second) {
-  static_assert(sizeof(sums) * kSlabThreads == TeamSumBytes(2, 2 * kCount));
-  second += threadIdx.x % kSlabThreads;
-  if (team == 1) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) second[i * kSlabThreads] = sums[i];
-  }
-  SyncFirst<2 * kSlabThreads>();
-  if (team == 0) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] += second[i * kSlabThreads];
-  }
-  SyncFirst<2 * kSlabThreads>();
-}
 
 template <int kTokens, class Operands>
 __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
@@ -90,6 +77,7 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
   };
   const auto full = [&](int stage) { return Barrier{x_ring - kBarrierBytes + stage * 8}; };
   const auto empty = [&](int stage) { return full(kMaxStages + stage); };
+  const Barrier received = empty(kMaxStages);
 
   // The shuffle tells the assembler that a warp takes one branch as a whole, which wgmma needs.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
@@ -97,10 +85,15 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
   static_assert(kTeamStages <= kSlabs);
   if (threadIdx.x == kTeams * kSlabThreads) {
     Prefetch(schedule.x_map);
-    // Groups are not known yet.
-    if (grid.groups.list == nullptr)
+    if (grid.groups.list != nullptr) SeeEndedKernels();
+    if (blockIdx.x < grid.Jobs())
       operands.Anticipate(job, grid.WorkOf(blockIdx.x), kAnticipatedSteps);
   } else if (warp < stages && threadIdx.x % kWarp == 0) {
+    if (warp == stages - 1 && grid.splits > 1) {
+      received.Init(1);
+      received.ArriveExpecting(
+          SlabExchange<Sum, kTokens>::IncomingBytes(grid, grid.SplitOf(blockIdx.x)));
+    }
     full(warp).Init(1);
     empty(warp).Init(kSlabThreads + (paired ? kSlabs : 0));
     Barrier::Publish();
@@ -110,11 +103,10 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
   } else {
     __syncthreads();
   }
-  if (grid.groups.independent) {
-    __threadfence();
-  } else {
-    AwaitEarlierKernels();
-  }
+  // Each thread waits as late as it can.
+  const auto await = [&] {
+    if (!grid.groups.independent) AwaitEarlierKernels();
+  };
   const uint32_t jobs = __shfl_sync(kAllLanes, grid.Jobs(), 0);
 
   // How many teams share a job, and the jobs from one of a team's to its next.
@@ -131,9 +123,10 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
     const int half = paired ? blockIdx.x % 2 * (kTokens / 2) : 0;
     RingCursor at{fed};
     const int first_step = sharing == 1 ? 0 : fed;
-    for (uint32_t number = first_job(fed); number < jobs; number += stride) {
+    for (uint32_t number = first_job(fed); number < jobs; number = grid.After(number, stride)) {
       const BlockWork work = grid.WorkOf(number);
       const int top = static_cast<int>(work.top) * job.terms + half;
+      await();
 #pragma unroll 1
       for (int step = first_step; step - first_step < work.steps;
            step += sharing, at.Advance(stages, kTeams)) {
@@ -152,7 +145,7 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
       }
     }
     // The next kernel waits only for this one.
-    if (grid.groups.independent) AwaitEarlierKernels();
+    AwaitEarlierKernels();
     return;
   }
   if constexpr (kTradesRegisters<Operands>) GrowRegisters<kTeams == 2 ? 112 : 232>();
@@ -161,12 +154,13 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
     Epilogue<Sum>{job}.Anticipate(int64_t{grid.WorkOf(blockIdx.x).tile_n} * PackedLayout::kRows +
                                   threadIdx.x * 4);
   }
-  const int partner =
-      paired && threadIdx.x % kWarp == 0 ? static_cast<int>(blockIdx.x % 2 ^ 1) : -1;
+  const auto partner =
+      static_cast<int>(Keep(paired && threadIdx.x % kWarp == 0 ? blockIdx.x % 2 ^ 1 : -1U));
   RingCursor at{team};
+  await();
   auto state = operands.Prepare(job, w_ring);
   constexpr bool kFolds = requires { &Operands::Fold; };
-  for (uint32_t number = first_job(team); number < jobs; number += stride) {
+  for (uint32_t number = first_job(team); number < jobs; number = grid.After(number, stride)) {
     if constexpr (requires { operands.Begin(state, job, BlockWork()); })
       operands.Begin(state, job, grid.WorkOf(number));
     if (grid.groups.list != nullptr) PrefetchNear(grid.GroupOf(number));
@@ -183,7 +177,8 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
     // the same number of stages for each team; see the feeder.
     int steps_left = (grid.StepsOf(number) + sharing - 1) >> (sharing - 1);
     do {
-      int run = kFolds ? min(steps_left, kFoldedSteps) : steps_left;
+      int run = steps_left;
+      if constexpr (kFolds) run = min(run, Operands::kFoldedSteps);
       steps_left -= run;
       do {
         full(at.stage).Await(at.lap);
@@ -192,7 +187,7 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
         at.Advance(stages, kTeams);
       } while (--run > 0);
       AwaitWgmma<0>();
-      if constexpr (kFolds) operands.Fold(state, held * w_bytes, sums);
+      if constexpr (kFolds) operands.Fold(state, sums);
     } while (kFolds && steps_left > 0);
     Pin(sums);
     release();
@@ -201,15 +196,20 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
       if (team != 0) continue;
     }
     // Only now, since the loop has no registers to spare.
-    const BlockWork work = grid.WorkOf(Keep(number));
+    const uint32_t ended = Keep(number);
+    if (!AddCut(sums, schedule.meeting, grid, number)) continue;
+    const BlockWork work = grid.WorkOf(ended);
+    const SlabExchange<Sum, kTokens> exchange(grid, grid.SplitOf(number), sums_at(x_ring));
+    if (grid.splits > 1 && !exchange.Add(sums, received)) break;
     if (schedule.direct) {
       WriteDirect(job, work, sums);
     } else {
-      WriteShared(job, work, sums, sums_at(x_ring), grid.splits);
+      if (grid.splits == 1) SyncFirst<kSlabThreads>();
+      WriteShared(job, work, sums, exchange.slot());
     }
   }
-  // A block's shared memory must outlive its neighbours' use of it.
-  if (team == 0 && (paired || grid.splits > 1)) ClusterFarewell();
+  // A block's barriers must outlive its partner's use of them.
+  if (paired) SyncCluster();
 }
 
 template <int kTokens, class Operands>
@@ -218,18 +218,19 @@ void LaunchHopperKernel(const Operands& operands, const Multiplication& job, con
   const ops::Dense& dense = job.dense;
   HopperSchedule schedule{
       {},
-      {job, kTokens, PackedLayout::kRows, PackedLayout::kDepth, plan.splits, plan.chunks},
+      {job, kTokens, PackedLayout::kRows, PackedLayout::kDepth, plan.splits, plan.cut, plan.chunks},
+      {plan, launcher},
       plan.stages};
   launcher.Note(MapMatrix(dense.x, Operands::kXBytes, dense.m * job.terms, dense.k,
                           kTokens / plan.chunks, schedule.x_map));
   const int64_t jobs = schedule.grid.MostJobs();
-  schedule.direct =
-      plan.splits == 1 && CanWriteDirect<typename Operands::Sum>(job) && jobs <= INT32_MAX;
+  schedule.direct = CanWriteDirect<typename Operands::Sum>(job);
   const int64_t resident = int64_t{launcher.gpu().clusters.at(plan.chunks)} * plan.chunks;
-  schedule.apart = schedule.direct && jobs > resident && schedule.grid.steps <= 32;
+  const bool persists = schedule.direct && plan.splits == 1 && jobs > resident && jobs <= INT32_MAX;
+  schedule.apart = persists && plan.cut.tiles == 0 && schedule.grid.steps <= 32;
   launcher.Launch(HopperKernel<kTokens, Operands>,
-                  {schedule.direct ? std::min(jobs, resident) : jobs, kHopperThreads<Operands>,
-                   plan.shared_bytes, plan.splits * plan.chunks, true},
+                  {persists ? resident : jobs, kHopperThreads<Operands>, plan.shared_bytes,
+                   plan.splits * plan.chunks, true},
                   schedule, operands, job);
 }
 

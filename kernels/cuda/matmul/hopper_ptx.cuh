@@ -16,9 +16,10 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
                  : "memory");
   }
-  // Makes Init visible to the copy engine.
+  // Makes Init visible to the copy engine, and to the cluster.
   __device__ __forceinline__ static void Publish() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;\nfence.proxy.async.shared::cta;" ::
+                     : "memory");
   }
   // These two have no branch, around which the assembler would serialize every wgmma.
   __device__ __forceinline__ void ArriveIf(bool wanted) const {
@@ -40,6 +41,14 @@ struct Barrier {
   __device__ __forceinline__ void ArriveExpecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
+  }
+  // As Await, for the first phase of bytes that other blocks Send.
+  __device__ __forceinline__ void AwaitSent() const {
+    asm volatile(
+        "{\n.reg .pred done;\nagain:\n"
+        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], 0;\n"
+        "@!done bra again;\n}" ::"r"(address)
+        : "memory");
   }
   // Waits for the end of the phase whose number has this parity.
   __device__ __forceinline__ void Await(uint32_t parity) const {
@@ -98,14 +107,23 @@ __device__ __forceinline__ void CopyBox(uint32_t shared, const CUtensorMap& map,
 #undef QUANTD_COPY_BOX
 }
 
+// The same shared address in another block of the cluster.
+__device__ __forceinline__ uint32_t InBlock(int rank, uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+// Writes to another block, where the bytes count towards `done`. Both addresses are from InBlock.
+__device__ __forceinline__ void Send(uint32_t address, uint4 words, uint32_t done) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address),
+      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(done)
+      : "memory");
+}
+
 // Starts to fetch a map, which the first copy would otherwise wait for.
 __device__ __forceinline__ void Prefetch(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
-// Starts to bring a value into L1.
-__device__ __forceinline__ void PrefetchNear(const void* global) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
 
 // These start to bring bytes into L2.
@@ -139,7 +157,7 @@ __device__ __forceinline__ void SyncFirst() {
 }
 
 // A barrier for the cluster that orders no memory, so it does not wait for stores to land.
-__device__ __forceinline__ void ClusterFarewell() {
+__device__ __forceinline__ void SyncCluster() {
   __syncwarp();
   asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::
                    : "memory");

@@ -40,7 +40,7 @@ constexpr int kTileCols = 4 * kWarp;
 constexpr int kWarps = kBlockThreads / kWarp;
 constexpr int kOwnRows = kTileRows / kWarps;
 // Outliers whose operands are in shared memory at once.
-constexpr int kBatch = 32;
+constexpr int kBatch = 8;
 
 // Lists, in order, the flagged columns among those of a block's `own` flags. Returns how many.
 __device__ __forceinline__ int ListColumns(uint32_t own, uint16_t* list) {
@@ -66,7 +66,7 @@ __device__ __forceinline__ int ListColumns(uint32_t own, uint16_t* list) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 4)
     AddKernel(const ops::Int8Layer layer, const OutlierFlags* flags, uint32_t across) {
   using Four = format::Vector<T, 4>;
   __shared__ uint16_t list[kBlockThreads * kFlaggedColumns];
@@ -77,8 +77,11 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int64_t left = int64_t{blockIdx.x % across} * kTileCols;
   const int warp = threadIdx.x / kWarp;
   const int offset = threadIdx.x % kWarp * 4;
-  AwaitEarlierKernels();
+  SeeEndedKernels();
 
+  const int64_t own_col = min(left + threadIdx.x % kTileCols, dense.n - 1);
+  const int64_t own_row = min(top + threadIdx.x % kTileRows, dense.m - 1);
+  const float stat = layer.w_stats[own_col];
   float sums[kOwnRows][4] = {};
   bool any = false;
   for (int64_t first = 0; first < dense.k; first += std::ssize(list)) {
@@ -88,18 +91,21 @@ __global__ void __launch_bounds__(kBlockThreads)
     for (int done = 0; done < count; done += kBatch) {
       const int batch = min(count - done, kBatch);
       __syncthreads();
-#pragma unroll 4
-      for (int i = threadIdx.x; i < batch * kTileCols; i += kBlockThreads) {
-        w[i / kTileCols][i % kTileCols] = layer.OutlierWeight(
-            min(left + i % kTileCols, dense.n - 1), first + list[done + i / kTileCols]);
-      }
-#pragma unroll 2
-      for (int i = threadIdx.x; i < batch * kTileRows; i += kBlockThreads) {
-        const int64_t row = min(top + i % kTileRows, dense.m - 1);
-        x[i / kTileRows][i % kTileRows] = format::LoadAs(
-            dense.x_dtype, dense.x, row * dense.k + first + list[done + i / kTileRows]);
-      }
+      // A short batch repeats its last outlier, so that no load has a branch to wait behind.
+      const auto outlier = [&](int i) { return first + list[done + min(i, batch - 1)]; };
+      int8_t codes[kBatch * kTileCols / kBlockThreads];
+      const auto of_code = [&](int i) { return (i * kBlockThreads + threadIdx.x) / kTileCols; };
+#pragma unroll
+      for (int i = 0; i < std::ssize(codes); ++i)
+        codes[i] = layer.w_codes[own_col * dense.k + outlier(of_code(i))];
+      for (int i = threadIdx.x / kTileRows; i < batch; i += kBlockThreads / kTileRows)
+        x[i][threadIdx.x % kTileRows] =
+            format::LoadAs(dense.x_dtype, dense.x, own_row * dense.k + outlier(i));
+#pragma unroll
+      for (int i = 0; i < std::ssize(codes); ++i)
+        w[of_code(i)][threadIdx.x % kTileCols] = layer.Weight(codes[i], stat);
       __syncthreads();
+#pragma unroll 1
       for (int i = 0; i < batch; ++i) {
         const auto xs =
             format::LoadAligned<format::Vector<float, kOwnRows>>(&x[i][warp * kOwnRows]);
@@ -111,28 +117,38 @@ __global__ void __launch_bounds__(kBlockThreads)
     }
   }
 
-  const int64_t cols = dense.n - left - offset;
-  const int64_t rows = any && cols > 0 ? dense.m - top - warp * kOwnRows : 0;
+  AwaitEarlierKernels();
+  const auto cols = static_cast<int>(min(dense.n - left - offset, int64_t{4}));
+  const auto rows = static_cast<int>(
+      any && cols > 0 ? min(dense.m - top, int64_t{kTileRows}) - warp * kOwnRows : 0);
   T* y = static_cast<T*>(dense.y) + (top + warp * kOwnRows) * dense.n + left + offset;
   const auto add = [](T value, float sum) { return format::Narrow<T>(format::Widen(value) + sum); };
   if (dense.n % 4 != 0) {
 #pragma unroll
-    for (int j = 0; j < 4 * kOwnRows; ++j) {
-      T* value = y + j / 4 * dense.n + j % 4;
-      if (j / 4 < rows && j % 4 < cols) *value = add(*value, sums[j / 4][j % 4]);
+    for (int row = 0; row < kOwnRows && row < rows; ++row, y += dense.n) {
+      Four four;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) four.at[i] = y[min(i, cols - 1)];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (i < cols) y[i] = add(four.at[i], sums[row][i]);
+      }
     }
     return;
   }
-  Four fours[kOwnRows] = {};
+  constexpr int kAtOnce = kOwnRows * 2 / sizeof(T);
 #pragma unroll
-  for (int row = 0; row < kOwnRows; ++row) {
-    if (row < rows) fours[row] = format::LoadAligned<Four>(y + row * dense.n);
-  }
+  for (int first = 0; first < kOwnRows && first < rows; first += kAtOnce) {
+    Four fours[kAtOnce];
 #pragma unroll
-  for (int row = 0; row < kOwnRows; ++row) {
+    for (int row = 0; row < kAtOnce; ++row)
+      fours[row] = format::LoadAligned<Four>(y + min(first + row, rows - 1) * dense.n);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) fours[row].at[i] = add(fours[row].at[i], sums[row][i]);
-    if (row < rows) format::StoreAligned(y + row * dense.n, fours[row]);
+    for (int row = 0; row < kAtOnce; ++row) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) fours[row].at[i] = add(fours[row].at[i], sums[first + row][i]);
+      if (first + row < rows) StoreGlobal(y + (first + row) * dense.n, fours[row]);
+    }
   }
 }
 

@@ -5,7 +5,7 @@
 // or more slabs of 16 outputs.
 #pragma once
 
-#include "kernels/cuda/matmul/common.cuh"
+#include "kernels/cuda/matmul/tile_grid.cuh"
 #include "kernels/cuda/matmul/unpackers.cuh"
 
 namespace quantd::cuda {

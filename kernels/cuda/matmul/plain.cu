@@ -2,6 +2,7 @@
 #include "kernels/cuda/matmul/epilogue.cuh"
 #include "kernels/cuda/octet.cuh"
 #include "kernels/format/visit.h"
+#include "kernels/ops/fp8_rows.h"
 
 namespace quantd::cuda {
 namespace {
@@ -23,7 +24,7 @@ __device__ __noinline__ void StageRows(const Multiplication& job, const BlockWor
     if (i / kDepth < work.rows && col < dense.k) {
       x = format::LoadAs(dense.x_dtype, dense.x, row * dense.k + col);
       if (job.row_gains != nullptr)
-        x = format::DecodeE4M3(format::EncodeE4M3(x * (1 / job.row_gains[row])));
+        x = format::DecodeE4M3(ops::Fp8Row{job.row_gains[row]}.Encode(x));
     }
     tile[i % kDepth][i / kDepth] = x;
   }
@@ -40,9 +41,11 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int thread = threadIdx.x;
   const int stage_n = across ? thread % 8 * 8 : thread / 4;
   const int stage_k = across ? thread / 8 : thread % 4 * 8;
-  if (scope.only_if != nullptr) Prefetch(scope.only_if);
-  AwaitEarlierKernels();
-  if (scope.only_if != nullptr && *scope.only_if == 0) return;
+  if (scope.only_if != nullptr) SeeEndedKernels();
+  const bool idle = scope.only_if != nullptr && *scope.only_if == 0;
+  // The next kernel waits only for this one, so a block stays even then.
+  if (!idle || blockIdx.x == 0) AwaitEarlierKernels();
+  if (idle) return;
 
   for (uint32_t number = blockIdx.x; number < grid.Jobs(); number += gridDim.x) {
     const BlockWork work = grid.WorkOf(number);

@@ -1,6 +1,7 @@
 #include "kernels/cuda/matmul/plan.h"
 
 #include <algorithm>
+#include <sstream>
 
 namespace quantd::cuda {
 namespace {
@@ -89,6 +90,22 @@ class Candidates {
         std::min(blocks * gpu_.multiprocessors / tiles, dense_.k / 512), 1, 32));
   }
 
+  void OfferCuts(MatmulPlan plan) {
+    const int64_t tiles = plan.Tiles(dense_);
+    if (purpose_ == Purpose::kGroups || tiles > INT32_MAX / 4) return;
+    Cut& cut = plan.cut;
+    cut.wave = plan.kernel == Kernel::kHopper ? gpu_.clusters[1]
+                                              : gpu_.multiprocessors * plan.Resident(gpu_);
+    cut.tiles = static_cast<int>(tiles % cut.wave);
+    if (cut.tiles == 0) return;
+    // Each tail costs its block some steps' time to hand over.
+    const auto even = static_cast<int>(CeilDiv(dense_.k, kDepth) / (cut.tails() + 1));
+    for (const int less : {0, 1, 2, 4}) {
+      cut.steps = even - less;
+      if (cut.steps >= plan.teams) take_(plan);
+    }
+  }
+
   void OfferBackward(const Feed& feed) {
     const int bytes = std::max(2 * WeightBytes(), kRows / 16 * kBackwardTile * SumPitch(1) * 4);
     take_({Kernel::kBackward, kBackwardTile, 1, SplitsFor(kBackwardTile / feed.terms, kDepth, 2), 2,
@@ -128,15 +145,22 @@ class Candidates {
       const int most = kTeamStages * (purpose_ == Purpose::kGroups ? teams : 1);
       const int stages = std::min(room / stage, most) / teams * teams;
       if (stages < 2 * teams) continue;
-      const int bytes = kLead + std::max(stages * stage + sums, tokens * SumPitch(1) * 4);
       const bool folds = feed.dtype == DType::kF8E4M3 && tokens <= kWidestFoldingTile &&
                          fp8 != nullptr && fp8->scale != Fp8::Scale::kBlock;
+      const auto offer = [&](int chunks, int splits) {
+        const auto slots = static_cast<int>(CeilDiv(kRows / 16, splits)) * SlotsOfWarp(splits);
+        const int bytes = kLead + std::max(stages * stage + sums, slots * tokens * kSlotPitch * 4);
+        const MatmulPlan plan{Kernel::kHopper, tokens, chunks,  splits, stages,
+                              bytes,           feed,   packed_, 1,      folds};
+        if (bytes + table_bytes > gpu_.shared_bytes || gpu_.clusters.at(chunks * splits) == 0)
+          return;
+        take_(plan);
+        if (chunks * splits == 1) OfferCuts(plan);
+      };
       for (const int splits : {1, 2, 3, 4, 6, 8}) {
-        if (splits > CeilDiv(dense_.k, kDepth) || gpu_.clusters.at(splits) == 0) break;
-        take_({Kernel::kHopper, tokens, 1, splits, stages, bytes, feed, packed_, 1, folds});
+        if (splits <= CeilDiv(dense_.k, kDepth)) offer(1, splits);
       }
-      if (tokens > 64 && !int8_ && CeilDiv(dense_.n, kRows) % 2 == 0 && gpu_.clusters[2] > 0)
-        take_({Kernel::kHopper, tokens, 2, 1, stages, bytes, feed, packed_, 1, folds});
+      if (tokens > 64 && !int8_ && CeilDiv(dense_.n, kRows) % 2 == 0) offer(2, 1);
       if (HoldsAll(feed, tokens)) break;
     }
   }
@@ -158,8 +182,10 @@ class Candidates {
         built = true;
         for (const int more : {1, 2, 3, 4, 5, 6, 8, 12, 16}) {
           if (more * teams > 1 && least * more * teams > CeilDiv(dense_.k, kDepth)) break;
-          take_({Kernel::kPortable, tokens, chunks, least * more, stages, bytes, feed, packed_,
-                 teams});
+          const MatmulPlan plan{
+              Kernel::kPortable, tokens, chunks, least * more, stages, bytes, feed, packed_, teams};
+          take_(plan);
+          if (plan.splits == 1) OfferCuts(plan);
         }
       }
       if (built && HoldsAll(feed, tokens)) break;
@@ -193,11 +219,20 @@ MatmulPlan Cheapest(const Gpu& gpu, const ops::MatmulTask& task, Purpose purpose
 
 }  // namespace
 
+int MatmulPlan::Resident(const Gpu& gpu) const {
+  if (kernel == Kernel::kHopper) return 1;
+  const int by_registers =
+      kernel == Kernel::kNarrow ? 3 : PortableBlocks(tokens, chunks, packed.short_levels) / teams;
+  return std::clamp(gpu.shared_bytes / shared_bytes, 1, by_registers);
+}
+
 std::string MatmulPlan::Name() const {
   constexpr std::array kKernels = {"narrow", "hopper", "portable", "backward", "plain"};
-  return std::string(kKernels.at(static_cast<size_t>(kernel))) + " " +
-         std::string(quantd::Name(feed.dtype)) + " " + std::to_string(tokens) + "x" +
-         std::to_string(chunks) + "/" + std::to_string(splits) + (teams > 1 ? "t" : "");
+  std::ostringstream name;
+  name << kKernels.at(static_cast<size_t>(kernel)) << ' ' << quantd::Name(feed.dtype) << ' '
+       << tokens << 'x' << chunks << '/' << splits << (teams > 1 ? "t" : "");
+  if (cut.tiles > 0) name << '-' << cut.steps;
+  return name.str();
 }
 
 MatmulPlan PlanMatmul(const Gpu& gpu, const ops::MatmulTask& task) {

@@ -19,6 +19,19 @@ struct Feed {
   bool staged = false;
 };
 
+// A last wave of tiles may leave blocks idle. Those then take the last steps of each of its tiles,
+// the *tail*, from the block that has its *head*.
+struct Cut {
+  // The blocks that run at once, and the tiles of the last wave.
+  int wave = 0;
+  int tiles = 0;
+  // Of a tail.
+  int steps = 0;
+
+  // The most that one block takes.
+  int tails() const { return static_cast<int>(format::CeilDiv(tiles, wave - tiles)); }
+};
+
 struct MatmulPlan {
   enum class Kernel : uint8_t {
     // Packed weights and a few tokens: warps that stream on their own.
@@ -50,6 +63,7 @@ struct MatmulPlan {
   int teams = 1;
   // Whether the sums of FP8 products run on over several steps.
   bool folds = false;
+  Cut cut = {};
 
   // Of x, in a tile.
   int rows() const { return tokens / feed.terms; }
@@ -59,6 +73,12 @@ struct MatmulPlan {
                ? 0
                : splits * dense.m * format::RoundUp(dense.n, 4);
   }
+  int64_t Tiles(const ops::Dense& dense) const {
+    return format::CeilDiv(dense.m, rows()) *
+           format::CeilDiv(dense.n, int64_t{PackedLayout::kRows} * chunks);
+  }
+  // How many of its blocks fit a multiprocessor.
+  int Resident(const Gpu& gpu) const;
   std::string Name() const;
 };
 
@@ -81,7 +101,7 @@ constexpr bool HasTile(int tokens, bool all_tiles, int bits) {
 constexpr bool HasConvertingTile(int tokens, bool all_tiles) {
   return tokens == 128 || (all_tiles && (tokens == 64 || tokens == 256));
 }
-constexpr bool HasFp8Tile(int tokens) { return tokens >= 64; }
+constexpr bool HasFp8Tile(int tokens) { return tokens >= 64 && tokens != 208; }
 inline constexpr int kWidestFoldingTile = 176;
 constexpr bool HasInt8Tile(int tokens) { return tokens != 48 && tokens != 208; }
 
@@ -108,8 +128,12 @@ QUANTD_HD constexpr int UnpackingTeams(int tokens) { return tokens <= 64 ? 2 : 1
 QUANTD_HD constexpr int TeamSumBytes(int teams, int tokens) {
   return (teams - 1) * tokens * PackedLayout::kRows * 4;
 }
-// Before the Hopper kernel's stages, which start on 1024 bytes.
-inline constexpr int kBarrierBytes = 2 * kMaxStages * 8;
+// Before the Hopper kernel's stages, which start on 1024 bytes: two for each, and one for splits.
+inline constexpr int kBarrierBytes = (2 * kMaxStages + 1) * 8;
+// After its last step, *slots* take the place of the stages. One holds a warp's sums, with this
+// many words for a token. Each warp that writes y has one for each other split, or else just one.
+inline constexpr int kSlotPitch = 20;
+QUANTD_HD constexpr int SlotsOfWarp(int splits) { return splits > 1 ? splits - 1 : 1; }
 
 // A block of the narrow kernel has this many slabs. Each of its warps has two stages, which hold
 // the slabs' share of a chunk and then the step's tokens, padded to spread them over the banks.
@@ -127,7 +151,8 @@ struct alignas(16) Group {
   int32_t number;
 };
 
-// They lie in device memory, and the host knows only how many there can be.
+// They lie in device memory, and the host knows only how many there can be. Another kernel must
+// come between the one that writes them and the matmul.
 struct Groups {
   Group* list = nullptr;
   int32_t* count = nullptr;

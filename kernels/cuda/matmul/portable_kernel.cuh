@@ -16,7 +16,7 @@
 //                                      ParamsOf(further) then gives
 #pragma once
 
-#include "kernels/cuda/matmul/epilogue.cuh"
+#include "kernels/cuda/matmul/meeting.cuh"
 #include "kernels/cuda/matmul/packed_step.cuh"
 
 namespace quantd::cuda {
@@ -70,9 +70,43 @@ __device__ __forceinline__ void RequestRows(uint32_t tile, const uint8_t* first,
   }
 }
 
+// For the teams' sums in shared memory. Returns whether they are now the tile's totals.
+template <int kTokens, int kChunks, class Sum>
+__device__ __forceinline__ bool AddCut(Sum* tile, const Meeting& meeting, const TileGrid& grid) {
+  using Four = format::Vector<Sum, 4>;
+  constexpr int kFours = kChunks * PackedLayout::kRows / 4;
+  constexpr int kOwn = kTokens * kFours / kPortableThreads;
+  constexpr int kAtOnce = std::min(kOwn, 16);
+  const auto own = [&](int i) -> Four& {
+    const int row = (i * blockDim.x + threadIdx.x) / kFours;
+    return reinterpret_cast<Four*>(tile + row * SumPitch(kChunks))[threadIdx.x % kFours];
+  };
+  const auto leave = [&](Four* fours) {
+#pragma unroll 4
+    for (int i = 0; i < kOwn; ++i) fours[i * blockDim.x + threadIdx.x] = own(i);
+  };
+  const auto take = [&](const Four* fours) {
+#pragma unroll 1
+    for (int first = 0; first < kOwn; first += kAtOnce) {
+      Four others[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) others[i] = fours[(first + i) * blockDim.x + threadIdx.x];
+      // Or each load would be put off until the one before it has been used.
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        AddFour(others[i].at, Four(own(first + i)));
+        own(first + i) = others[i];
+      }
+    }
+    __syncthreads();
+  };
+  return meeting.Join<Sum>(grid, blockIdx.x, blockDim.x, leave, take);
+}
+
 template <int kTokens, int kChunks, class Operands>
 __global__ void __maxnreg__(PortableBlocks(kTokens, kChunks, Operands::kFactored) == 2 ? 255 : 168)
-    PortableKernel(const TileGrid grid, int stages,
+    PortableKernel(const TileGrid grid, int stages, const Meeting meeting,
                    const __grid_constant__ PartialSums<typename Operands::Sum> partial) {
   using Sum = typename Operands::Sum;
   using X = XTile<kTokens>;
@@ -174,7 +208,7 @@ __global__ void __maxnreg__(PortableBlocks(kTokens, kChunks, Operands::kFactored
   constexpr int kPitch = SumPitch(kChunks);
   constexpr int kFours = kChunks * PackedLayout::kRows / 4;
   const Epilogue<Sum> epilogue{job, work.offset};
-  const auto quad = epilogue.QuadAt((int64_t{work.tile_n} * kFours + threadIdx.x % kFours) * 4);
+
   auto* tile = reinterpret_cast<Sum*>(memory);
   __syncthreads();
 #pragma unroll
@@ -185,6 +219,8 @@ __global__ void __maxnreg__(PortableBlocks(kTokens, kChunks, Operands::kFactored
            OutputOfSum<Sum>(i)] = sums[slab][i];
   }
   __syncthreads();
+  if (!AddCut<kTokens, kChunks>(tile, meeting, grid)) return;
+  const auto quad = epilogue.QuadAt((int64_t{work.tile_n} * kFours + threadIdx.x % kFours) * 4);
   if (quad.col >= job.dense.n) return;
 #pragma unroll 2
   for (int row = threadIdx.x / kFours; row < work.rows; row += blockDim.x / kFours) {
@@ -193,7 +229,7 @@ __global__ void __maxnreg__(PortableBlocks(kTokens, kChunks, Operands::kFactored
 #pragma unroll 1
     for (int i = 1; i < job.terms * teams; ++i) {
       const int token = teams == 1 ? i : i % 2 * kTokens + i / 2;
-      Add(sum, format::LoadAligned<Four>(mine + token * kPitch));
+      AddFour(sum.at, format::LoadAligned<Four>(mine + token * kPitch));
     }
     if (grid.splits == 1) {
       epilogue.Write(work.top + row, quad, sum);
@@ -207,8 +243,9 @@ __global__ void __maxnreg__(PortableBlocks(kTokens, kChunks, Operands::kFactored
 template <template <int> class Operands, bool kAllTiles>
 void LaunchPortableKernel(const Multiplication& job, const MatmulPlan& plan, Launcher& launcher) {
   const TileGrid grid(job, plan.tokens, plan.chunks * PackedLayout::kRows, PackedLayout::kDepth,
-                      plan.splits);
+                      plan.splits, plan.cut);
   const PartialSums<typename Operands<2>::Sum> partial(job, plan.splits, launcher);
+  const Meeting meeting(plan, launcher);
   VisitTile<kPortableTiles>(plan.tokens, [&]<int kTokens>() {
     format::VisitWidth<1, 2>(plan.chunks, [&]<int kChunks>() {
       if constexpr (HasPortableTile(kTokens, kChunks, kAllTiles, Operands<2>::kXBytes == 1,
@@ -216,7 +253,7 @@ void LaunchPortableKernel(const Multiplication& job, const MatmulPlan& plan, Lau
         launcher.Launch(
             PortableKernel<kTokens, kChunks, Operands<2 * kChunks>>,
             {grid.MostJobs(), plan.teams * kPortableThreads, plan.shared_bytes, 1, true}, grid,
-            plan.stages, partial);
+            plan.stages, meeting, partial);
       } else {
         launcher.Note(cudaErrorInvalidConfiguration);
       }

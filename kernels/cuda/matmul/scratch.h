@@ -25,6 +25,18 @@ struct StagingScratch {
                   : nullptr) {}
 };
 
+// Where the head and the tail of each cut tile meet.
+struct CutScratch {
+  int tile_words;
+  uint64_t* states;
+  uint32_t* sums;
+
+  CutScratch(const MatmulPlan& plan, format::ScratchArena& arena)
+      : tile_words(plan.teams * plan.tokens * plan.chunks * PackedLayout::kRows),
+        states(arena.Scratch<uint64_t>(plan.cut.tiles)),
+        sums(arena.Scratch<uint32_t>(int64_t{plan.cut.tiles} * tile_words)) {}
+};
+
 // One bit for each of so many columns of x says whether it has an outlier.
 using OutlierFlags = uint16_t;
 inline constexpr int kFlaggedColumns = 16;

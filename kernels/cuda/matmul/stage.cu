@@ -25,24 +25,26 @@ struct Sixteen {
   __device__ __forceinline__ float operator[](int i) const { return octets[i / 8][i % 8]; }
 
   __device__ __forceinline__ static Sixteen At(const T* row, int64_t col, const Staging& staging) {
-    Sixteen values;
+    if (staging.order == nullptr && staging.k % 8 == 0)
+      return {Octet<T>::Load(row + col),
+              col + 8 < staging.k ? Octet<T>::Load(row + col + 8) : Octet<T>{}};
+    using Places = format::Vector<int32_t, 16>;
+    Places from;
+    if (staging.order != nullptr) {
+      from = format::LoadAligned<Places>(staging.order + col);
+    } else {
+      const auto count = static_cast<int>(min(staging.k - col, int64_t{16}));
+      row += col;
 #pragma unroll
-    for (int half = 0; half < 2; ++half, col += 8) {
-      if (staging.order == nullptr && staging.k % 8 == 0 && col < staging.k) {
-        values.octets[half] = Octet<T>::Load(row + col);
-        continue;
-      }
-      format::Vector<int32_t, 8> from = {0, 1, 2, 3, 4, 5, 6, 7};
-      if (staging.order != nullptr) from = format::LoadAligned<decltype(from)>(staging.order + col);
-      const int64_t base = staging.order != nullptr ? 0 : col;
-      format::Vector<T, 8> loaded = {};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (from.at[i] >= 0 && base + from.at[i] < staging.k) loaded.at[i] = row[base + from.at[i]];
-      }
-      values.octets[half] = format::BitCast<Octet<T>>(loaded);
+      for (int i = 0; i < 16; ++i) from.at[i] = i < count ? i : -1;
     }
-    return values;
+    // A load that had a branch of its own would wait for the one before.
+    format::Vector<T, 16> loaded;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) loaded.at[i] = row[max(from.at[i], 0)];
+#pragma unroll
+    for (int i = 0; i < 16; ++i) loaded.at[i] = from.at[i] >= 0 ? loaded.at[i] : T{};
+    return format::BitCast<Sixteen>(loaded);
   }
 };
 
@@ -81,6 +83,7 @@ __global__ void __launch_bounds__(kBlockThreads) StageKernel(const T* x, const S
   const int stride = blockDim.x * 16;
   if (staging.order != nullptr && first < to.pitch) Prefetch(staging.order + first);
   AwaitEarlierKernels();
+  if (staging.order != nullptr && first < staging.k) PrefetchNear(row + first);
   // A thread's first values stay in its registers between the two passes.
   Sixteen<T> values = {};
   if (first < to.pitch) values = Sixteen<T>::At(row, first, staging);
@@ -98,7 +101,7 @@ __global__ void __launch_bounds__(kBlockThreads) StageKernel(const T* x, const S
     range = TeamRange(range, blockDim.x);
     amax = range.finite() ? range.amax() : INFINITY;
   }
-  const ops::Fp8Row fp8(amax);
+  const auto fp8 = ops::Fp8Row::Spanning(amax);
   const PowerScale power(amax);
   if (to.gains != nullptr && threadIdx.x == 0)
     to.gains[blockIdx.x] = staging.fp8_rows ? fp8.scale : power.down;

@@ -122,9 +122,9 @@ __device__ __forceinline__ void Wgmma(float (&sums)[kCount], const uint32_t (&a)
   }
 }
 
-// The same for 32 e4m3 values of K, and the first kCount sums. Unless it `adds`, it overwrites them.
+// The same for 32 e4m3 values of K. Unless it `adds`, it overwrites the sums.
 template <int kCount>
-__device__ __forceinline__ void WgmmaFp8(float* sums, const uint32_t (&a)[4], uint64_t b, bool adds) {
+__device__ __forceinline__ void WgmmaFp8(float (&sums)[kCount], const uint32_t (&a)[4], uint64_t b, bool adds) {
   QUANTD_FOR_WIDTH(QUANTD_WGMMA_FP8)
 }
 
