@@ -26,7 +26,7 @@ struct ExpertsScratch {
         choices(arena.Scratch<int64_t>(task.rows.count * task.top_k)),
         sums(arena.Scratch<float>(task.rows.count * OutputsOf(task))),
         x(arena.Scratch<uint8_t>(group_rows * RowBytesOf(task))),
-        y(arena.Scratch<float>(group_rows * OutputsOf(task))) {}
+        y(arena.Scratch<uint8_t>(group_rows * OutputsOf(task) * SizeOf(task.rows.x_dtype))) {}
 
   int64_t group_rows;
   // Those of this block, by expert and then in their own order.
@@ -34,7 +34,7 @@ struct ExpertsScratch {
   float* sums;
   // Of one group.
   uint8_t* x;
-  float* y;
+  uint8_t* y;
 };
 
 // Returns where each expert's choices end, or nothing after a fault.
@@ -83,14 +83,17 @@ void AddGroup(const ops::ExpertsTask& task, int64_t expert, std::span<const int6
   }
   const std::vector<ops::Task> tasks = ops::FeedForwardTasks(
       task.activation, LayersOf(task, expert),
-      {std::ssize(group), scratch.x, task.rows.x_dtype, scratch.y, DType::kF32}, arena);
+      {std::ssize(group), scratch.x, task.rows.x_dtype, scratch.y, task.rows.x_dtype}, arena);
   context.scratch = arena.Scratch<uint8_t>(0);
   Run(tasks, context);
-  for (int64_t i = 0; i < std::ssize(group); ++i) {
-    const float share = task.shares[group[i]];
-    float* sums = scratch.sums + group[i] / task.top_k * outputs;
-    for (int64_t n = 0; n < outputs; ++n) sums[n] += share * scratch.y[i * outputs + n];
-  }
+  format::VisitFloat(task.rows.x_dtype, [&]<class T>(T /*tag*/) {
+    for (int64_t i = 0; i < std::ssize(group); ++i) {
+      const float share = task.shares[group[i]];
+      const T* y = reinterpret_cast<const T*>(scratch.y) + i * outputs;
+      float* sums = scratch.sums + group[i] / task.top_k * outputs;
+      for (int64_t n = 0; n < outputs; ++n) sums[n] += share * format::Widen(y[n]);
+    }
+  });
 }
 
 }  // namespace
@@ -98,9 +101,11 @@ void AddGroup(const ops::ExpertsTask& task, int64_t expert, std::span<const int6
 void Run(const ops::ActivateTask& task, const Context& context) {
   context.threads->ParallelFor(task.count, 4096, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
+      const float up = format::LoadAs(task.dtype, task.up, i);
       format::StoreAs(task.dtype, task.out, i,
-                      task.gated ? ops::Gate(task.activation, task.gate[i], task.up[i])
-                                 : ops::Activate(task.activation, task.up[i]));
+                      task.gated
+                          ? ops::Gate(task.activation, format::LoadAs(task.dtype, task.gate, i), up)
+                          : ops::Activate(task.activation, up));
     }
   });
 }

@@ -21,8 +21,9 @@ struct ExpertsPlan {
   int64_t choices;
   // Each choice's sorted row, or -1.
   int32_t* places;
+  // Both have the type of x.
   uint8_t* x;
-  float* y;
+  uint8_t* y;
   std::vector<Layer> layers;
   // Comes before the last layer.
   ops::ActivateTask activate;

@@ -11,15 +11,17 @@ ExpertsPlan::ExpertsPlan(const Gpu& gpu, const ops::ExpertsTask& task, format::S
       places(arena.Scratch<int32_t>(choices)),
       x(arena.Scratch<uint8_t>(choices * task.layers[0].weights.storage.cols *
                                SizeOf(task.rows.x_dtype))),
-      y(arena.Scratch<float>(choices * task.layers.back().weights.storage.rows)) {
+      y(arena.Scratch<uint8_t>(choices * task.layers.back().weights.storage.rows *
+                               SizeOf(task.rows.x_dtype))) {
   // If tokens choose at random, most experts have no more rows than this, and so many have any.
   const double mean = static_cast<double>(choices) / static_cast<double>(task.range.total);
   const auto rows = static_cast<int64_t>(std::ceil(mean + std::sqrt(mean)));
   const auto runs =
       static_cast<Runs>(std::ceil(-std::expm1(-mean) * static_cast<double>(task.range.count)));
 
-  for (const ops::Task& one : ops::FeedForwardTasks(
-           task.activation, task.layers, {choices, x, task.rows.x_dtype, y, DType::kF32}, arena)) {
+  for (const ops::Task& one :
+       ops::FeedForwardTasks(task.activation, task.layers,
+                             {choices, x, task.rows.x_dtype, y, task.rows.x_dtype}, arena)) {
     if (const auto* between = std::get_if<ops::ActivateTask>(&one)) {
       activate = *between;
       continue;

@@ -38,4 +38,25 @@ QUANTD_HD float Gate(Activation activation, float gate, float up) {
          ((fabsf(up) > kLimit ? copysignf(kLimit, up) : up) + 1);
 }
 
+// Calls `f<activation>()`.
+template <class F>
+void VisitActivation(Activation activation, const F& f) {
+  switch (activation) {
+    case Activation::kSilu:
+      return f.template operator()<Activation::kSilu>();
+    case Activation::kGelu:
+      return f.template operator()<Activation::kGelu>();
+    case Activation::kGeluTanh:
+      return f.template operator()<Activation::kGeluTanh>();
+    case Activation::kQuickGelu:
+      return f.template operator()<Activation::kQuickGelu>();
+    case Activation::kRelu:
+      return f.template operator()<Activation::kRelu>();
+    case Activation::kRelu2:
+      return f.template operator()<Activation::kRelu2>();
+    case Activation::kClampedSwiglu:
+      return f.template operator()<Activation::kClampedSwiglu>();
+  }
+}
+
 }  // namespace quantd::ops

@@ -8,7 +8,7 @@
 
 namespace quantd::ops {
 
-// The activation's inputs are f32, and its result has the type of x.
+// The activation's inputs and its result have the type of x.
 std::vector<Task> FeedForwardTasks(Activation activation, std::span<const Linear> layers,
                                    const RowsThrough& rows, format::ScratchArena& intermediates);
 

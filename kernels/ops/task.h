@@ -142,10 +142,11 @@ struct RowsThrough {
 struct ActivateTask {
   Activation activation = Activation::kSilu;
   bool gated = false;
-  const float* gate = nullptr;
-  const float* up = nullptr;
+  const void* gate = nullptr;
+  const void* up = nullptr;
   int64_t count = 0;
   void* out = nullptr;
+  // Of all three.
   DType dtype = DType::kF32;
 };
 
