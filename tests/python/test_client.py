@@ -53,12 +53,12 @@ def test_stripes_give_the_bytes_of_quantctl(server, client, tmp_path, spec):
 
 
 def test_a_large_tensor_is_cut_and_an_error_names_its_place(server, client):
-    before = server.total('quantd_operations_total{device="cpu",rpc="Quantize"')
+    device = client.info().devices[0]["id"]
+    quantized = f'quantd_operations_total{{device="{device}",rpc="Quantize"'
+    before = server.total(quantized)
     values = np.ones((2, 4000, 1024), np.float32)
     client.quantize(values, "nf4")
-    eventually(
-        lambda: server.total('quantd_operations_total{device="cpu",rpc="Quantize"') > before + 1
-    )
+    eventually(lambda: server.total(quantized) > before + 1)
     values[1, [1000, 3999], 3] = np.nan
     with pytest.raises(ValueError, match=r"values\[1, 1000, 3\]"):
         client.quantize(values, "nf4")
