@@ -38,9 +38,15 @@ __device__ __forceinline__ void LoadShared(uint32_t (&out)[4], uint32_t address)
 // As StoreAligned, to device memory. That may come out as one store for each 16-bit element.
 template <class V>
 __device__ __forceinline__ void StoreGlobal(void* address, const V& value) {
-  if constexpr (sizeof(V) == 8 || sizeof(V) == 16) {
-    using Words = std::conditional_t<sizeof(V) == 8, uint2, uint4>;
-    __stwb(static_cast<Words*>(address), format::BitCast<Words>(value));
+  if constexpr (sizeof(V) == 8) {
+    const auto words = format::BitCast<uint2>(value);
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(words.x), "r"(words.y)
+                 : "memory");
+  } else if constexpr (sizeof(V) == 16) {
+    const auto words = format::BitCast<uint4>(value);
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words.x),
+                 "r"(words.y), "r"(words.z), "r"(words.w)
+                 : "memory");
   } else {
     format::StoreAligned(address, value);
   }

@@ -50,8 +50,7 @@ class PlansTest : public testing::Test {
     }
     MustSucceed(cuda::QueryGpu(gpu_));
     // With room for few blocks, each takes several tiles, and a last wave is cut into many tails.
-    gpu_.multiprocessors = gpu_.clusters[1] = 5;
-    gpu_.clusters[2] = 1;
+    gpu_.multiprocessors = 5;
   }
 
   void* Poisoned(int64_t bytes) {

@@ -12,64 +12,65 @@ using format::CeilDiv;
 using Kernel = MatmulPlan::Kernel;
 
 // The share of its peak that memory reaches, and the cost of reading weights again from L2.
-constexpr double kMemoryShare = 0.838;
-constexpr double kRereading = 0.175;
+constexpr double kMemoryShare = 0.93;
+constexpr double kRereading = 0.304;
 
 // What these add to the work of unpacking, where that of `int4` is 1.
-constexpr double kTable = 1.28;
-constexpr double kWord = 0.156;
-constexpr double kFloatArithmetic = 0.234;
-constexpr double kTerm = 1.77;
-constexpr double kConversion = 0.444;
+constexpr double kTable = 1.05;
+constexpr double kWord = 0.2;
+constexpr double kFloatArithmetic = 0.1;
+constexpr double kTerm = 1.29;
+constexpr double kConversion = 0.365;
 
 // A step is one chunk of the weights.
-constexpr double kNarrowStart = 6700;
-constexpr double kNarrowUnpacking = 71.4;
-constexpr double kNarrowToken = 8.82;
-constexpr double kNarrowWait = 617;
-constexpr double kNarrowBankConflicts = 34.3;
-constexpr double kNarrowExposed = 0.705;
+constexpr double kNarrowStart = 4240;
+constexpr double kNarrowUnpacking = 99;
+constexpr double kNarrowToken = 7.1;
+constexpr double kNarrowWait = 874;
+constexpr double kNarrowRound = 55.9;
+constexpr double kNarrowBankConflicts = 33.8;
+constexpr double kNarrowExposed = 0.622;
 
-constexpr double kHopperStart = 2650;
-constexpr double kHopperUnpacking = 370;
-constexpr double kHopperTeamsUnpacking = 338;
-constexpr double kHopperTokenBeside = 7.06;
-constexpr double kHopperToken = 8.81;
-constexpr double kHopperBytes = 45;
-constexpr double kInt8Step = 12.9;
-constexpr double kInt8Token = 5.08;
-constexpr double kFp8Step = 191;
-constexpr double kFp8Token = 6.1;
-constexpr double kFoldingStep = 95.5;
-constexpr double kFoldingToken = 5.95;
-constexpr double kPairing = 1.01;
-constexpr double kHopperTile = 4210;
-constexpr double kHopperWriting = 4.43;
-constexpr double kClusterTile = 5500;
-constexpr double kClusterBlock = 8.13;
-constexpr double kClusterWriting = 18;
-constexpr double kHopperExposed = 0.416;
+constexpr double kHopperStart = 1370;
+constexpr double kHopperUnpacking = 385;
+constexpr double kHopperTeamsUnpacking = 378;
+constexpr double kHopperTokenBeside = 6.12;
+constexpr double kHopperToken = 8.56;
+constexpr double kHopperBytes = 70.4;
+constexpr double kInt8Step = 18.1;
+constexpr double kInt8Token = 4.26;
+constexpr double kFp8Step = 192;
+constexpr double kFp8Token = 5.77;
+constexpr double kFoldingStep = 203;
+constexpr double kFoldingToken = 4.31;
+constexpr double kHopperTile = 5020;
+constexpr double kHopperWriting = 14.6;
+constexpr double kClusterTile = 4510;
+constexpr double kClusterBlock = 230;
+constexpr double kClusterWriting = 26.2;
+constexpr double kInt8Writing = 16.8;
+constexpr double kHopperExposed = 0.284;
 
-constexpr double kPortableStart = 10100;
-constexpr double kPortableStep = 123;
-constexpr double kPortableUnpacking = 222;
-constexpr double kPortableToken = 2.49;
-constexpr double kPortableMma = 0.887;
-constexpr double kFactoredToken = 27.8;
-constexpr double kPortableAlone = 0.497;
-constexpr double kPortableTile = 1230;
-constexpr double kPortableWriting = 6.03;
-constexpr double kAddingStart = 1730;
-constexpr double kAddingBytes = 5.42;
-constexpr double kPortableExposed = 0.18;
+constexpr double kPortableStart = 8680;
+constexpr double kPortableStep = 46.2;
+constexpr double kPortableUnpacking = 224;
+constexpr double kPortableToken = 4.98;
+constexpr double kPortableMma = 0.721;
+constexpr double kFactoredToken = 19.4;
+constexpr double kPortableAlone = 0.39;
+constexpr double kPortableLatency = 0.0302;
+constexpr double kPortableTile = 979;
+constexpr double kPortableWriting = 19.6;
+constexpr double kAddingStart = 1870;
+constexpr double kAddingBytes = 5.48;
+constexpr double kPortableExposed = 0.163;
 
-// Handing a tail's sums over, and taking them. With more of it busy, a GPU lowers its clock, so a
-// cut saves only a share of the time.
-constexpr double kLeaving = 2500;
-constexpr double kLeavingSums = 12;
-constexpr double kJoining = 1500;
-constexpr double kJoiningSums = 5;
-constexpr double kCutShare = 0.9;
+// Handing a tail's sums over, and taking them.
+constexpr double kLeaving = 1110;
+constexpr double kLeavingBlock = 1060;
+constexpr double kLeavingSums = 21.4;
+constexpr double kJoining = 3020;
+constexpr double kJoiningSums = 22.3;
 
 // Arithmetic and memory never overlap fully, so more multiprocessors help even where memory bounds.
 double Overlap(double computing, double streaming, double exposed) {
@@ -96,20 +97,22 @@ class Estimate {
     const double step = kNarrowUnpacking * Unpacking() +
                         kNarrowToken * static_cast<double>(task_.dense.m * plan_.feed.terms) +
                         (plan_.packed.table_entries > 16 ? kNarrowBankConflicts : 0);
-    const double waiting = kNarrowWait / kNarrowWarps * std::ceil(blocks / Resident());
-    return kNarrowStart +
-           Overlap(steps_ * std::max(blocks * step, waiting), Streaming(), kNarrowExposed);
+    const double rounds = std::ceil(blocks / Resident());
+    const double all =
+        std::max(blocks * step, kNarrowWait / kNarrowWarps) + kNarrowRound * (rounds - 1);
+    return kNarrowStart + Overlap(steps_ * all, Streaming(), kNarrowExposed);
   }
 
   double Hopper() const {
-    const int cluster = plan_.splits * plan_.chunks;
-    const auto waves = static_cast<double>(CeilDiv(Tiles(), gpu_.clusters.at(cluster)));
+    const auto waves = static_cast<double>(CeilDiv(Tiles(), gpu_.clusters.at(plan_.splits)));
     const double tokens = plan_.tokens;
-    const double ending = plan_.splits > 1
-                              ? kClusterTile + kClusterBlock * cluster + kClusterWriting * tokens
-                              : kHopperTile + kHopperWriting * tokens;
-    const double step = std::max(HopperStep() * (plan_.chunks > 1 ? kPairing : 1),
-                                 plan_.shared_bytes / (plan_.stages * kHopperBytes));
+    double ending = plan_.splits > 1
+                        ? kClusterTile + kClusterBlock * plan_.splits + kClusterWriting * tokens
+                        : kHopperTile + kHopperWriting * tokens;
+    if (int8_ && plan_.splits > 1) ending += kInt8Writing * tokens;
+    const double x_bytes =
+        tokens * PackedLayout::kDepth * static_cast<double>(SizeOf(plan_.feed.dtype));
+    const double step = std::max(HopperStep(), (x_bytes + WeightBytes()) / kHopperBytes);
     const double computing = waves * steps_ * step + Cutting(step);
     return kHopperStart + Overlap(computing, Streaming(), kHopperExposed) + waves * ending;
   }
@@ -126,9 +129,11 @@ class Estimate {
                         plan_.chunks * (products + kPortableUnpacking * Unpacking());
     // A team waits for its own loads, unless others run meanwhile.
     const double rounds = std::ceil(blocks / Resident());
-    const double waiting = kPortableAlone / plan_.teams;
+    const double waiting =
+        (kPortableAlone * step + kPortableLatency * WeightBytes() / (plan_.stages - 1)) /
+        plan_.teams;
     const double computing =
-        (blocks + waiting * rounds) * steps_ * step + Cutting((Resident() + waiting) * step);
+        (blocks * step + rounds * waiting) * steps_ + Cutting(Resident() * step + waiting);
     const auto sums = static_cast<double>(plan_.partial_sums(task_.dense));
     return kPortableStart + Overlap(computing, Streaming(), kPortableExposed) +
            rounds * kPortableTile + blocks * kPortableWriting * tokens * plan_.chunks +
@@ -140,6 +145,10 @@ class Estimate {
   double EachMultiprocessor(int64_t blocks) const {
     return static_cast<double>(CeilDiv(blocks, gpu_.multiprocessors));
   }
+  double WeightBytes() const {
+    return plan_.chunks *
+           (int8_ ? PackedLayout::kRows * PackedLayout::kDepth : plan_.packed.chunk_bytes());
+  }
   int Resident() const { return plan_.Resident(gpu_); }
 
   // What cutting the last wave adds to its time, which is negative where it pays.
@@ -148,8 +157,10 @@ class Estimate {
     if (cut.tiles == 0) return 0;
     const double sums = plan_.tokens * plan_.chunks * plan_.teams * Resident();
     const double tail = cut.steps * step;
-    const double tails = cut.tails() * (tail + kLeaving + kLeavingSums * sums);
-    return kCutShare * std::max(-tail, tails - steps_ * step) + kJoining + kJoiningSums * sums;
+    const bool new_block = plan_.kernel == Kernel::kPortable || plan_.feed.terms > 1;
+    const double leaving = kLeaving + kLeavingSums * sums + (new_block ? kLeavingBlock : 0);
+    const double tails = cut.tails() * (tail + leaving);
+    return std::max(-tail, tails - steps_ * step) + kJoining + kJoiningSums * sums;
   }
 
   double Streaming() const {

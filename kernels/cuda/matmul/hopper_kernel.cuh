@@ -1,10 +1,9 @@
 // The Hopper matmul, for any kind of operands.
 //
 // Each team of eight warps multiplies stages of a ring, which its feeder, one thread, fills with
-// TMA. Where there are few tiles, the blocks that split K form a cluster, so nothing but y is
-// written to device memory. Where there are many, a block takes one after another, and loads the
-// next while it writes the last. Two such blocks may be a *pair*: each loads half of their x, for
-// both.
+// TMA. Where there are few tiles, the blocks that split K form a cluster, and add their sums in
+// shared memory. Where there are many, a block takes one after another, and loads the
+// next while it writes the last.
 //
 // *Operands* are a kernel parameter that knows the weights' half of a stage:
 //
@@ -20,10 +19,8 @@
 //                                      takes x's address and the offset from the first stage. It
 //                                      may return with wgmma still running, having called
 //                                      `released` once the step before no longer reads its stage
-//   Fold(state, sums)                  if it has that, follows its every kFoldedSteps, and the last
+//   Fold(state, sums)                  if it has that, follows every kFoldedSteps, and the last
 #pragma once
-
-#include <cooperative_groups.h>
 
 #include "kernels/cuda/matmul/hopper_epilogue.cuh"
 #include "kernels/cuda/matmul/hopper_sums.cuh"
@@ -47,7 +44,9 @@ struct HopperSchedule {
   TileGrid grid;
   Meeting meeting;
   int stages;
-  // With fewer blocks than jobs, it must be set.
+  // Of the tokens that are copied to a stage. TMA is slow to fill rows outside x with zeros.
+  int x_bytes;
+  // Whether y is written from registers. With fewer blocks than jobs, it must be.
   bool direct;
   // Whether two teams each take jobs of their own, so that one multiplies while the other writes.
   bool apart;
@@ -64,7 +63,6 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
   constexpr int kXBytes = Operands::kXBytes * kPanelBytes;
   extern __shared__ uint4 shared[];
   const TileGrid& grid = schedule.grid;
-  const bool paired = kTokens > 64 && grid.abreast > 1;
   // The swizzle is a function of the address, and repeats every 1024 bytes. The barriers lie just
   // before the ring. The shuffles keep these in uniform registers.
   const uint32_t start = SharedAddress(shared);
@@ -89,20 +87,16 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
     if (blockIdx.x < grid.Jobs())
       operands.Anticipate(job, grid.WorkOf(blockIdx.x), kAnticipatedSteps);
   } else if (warp < stages && threadIdx.x % kWarp == 0) {
-    if (warp == stages - 1 && grid.splits > 1) {
+    if (warp == stages - 1 && grid.splits.value > 1) {
       received.Init(1);
       received.ArriveExpecting(
           SlabExchange<Sum, kTokens>::IncomingBytes(grid, grid.SplitOf(blockIdx.x)));
     }
     full(warp).Init(1);
-    empty(warp).Init(kSlabThreads + (paired ? kSlabs : 0));
+    empty(warp).Init(kSlabThreads);
     Barrier::Publish();
   }
-  if (paired) {
-    cooperative_groups::this_cluster().sync();
-  } else {
-    __syncthreads();
-  }
+  __syncthreads();
   // Each thread waits as late as it can.
   const auto await = [&] {
     if (!grid.groups.independent) AwaitEarlierKernels();
@@ -120,27 +114,26 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
     if constexpr (kTradesRegisters<Operands>) ShrinkRegisters<kTeams == 2 ? 32 : 40>();
     const int fed = warp % kSlabs;
     if (fed >= kTeams || !Elected()) return;
-    const int half = paired ? blockIdx.x % 2 * (kTokens / 2) : 0;
     RingCursor at{fed};
     const int first_step = sharing == 1 ? 0 : fed;
     for (uint32_t number = first_job(fed); number < jobs; number = grid.After(number, stride)) {
       const BlockWork work = grid.WorkOf(number);
-      const int top = static_cast<int>(work.top) * job.terms + half;
+      const int top = static_cast<int>(work.top) * job.terms;
       await();
 #pragma unroll 1
       for (int step = first_step; step - first_step < work.steps;
            step += sharing, at.Advance(stages, kTeams)) {
         // On the first lap this does not wait: a new barrier counts as having ended an odd phase.
         empty(at.stage).Await(at.lap ^ 1);
-        full(at.stage).ArriveExpecting(kXBytes + w_bytes);
+        full(at.stage).ArriveExpecting(schedule.x_bytes + w_bytes);
         // An odd step out is paired with one whose x lies outside the matrix, and so is zeros.
         const int real = work.first_step + min(step, work.steps - 1);
         operands.Request(job, work, real, w_ring + at.stage * w_bytes, full(at.stage));
 #pragma unroll
         for (int panel = 0; panel < Operands::kXBytes; ++panel) {
-          CopyBox(x_ring + at.stage * kXBytes + panel * kPanelBytes + half * 128, schedule.x_map,
+          CopyBox(x_ring + at.stage * kXBytes + panel * kPanelBytes, schedule.x_map,
                   step < work.steps ? top : -kTokens, real * PackedLayout::kDepth + panel * 64,
-                  full(at.stage), paired);
+                  full(at.stage));
         }
       }
     }
@@ -154,8 +147,6 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
     Epilogue<Sum>{job}.Anticipate(int64_t{grid.WorkOf(blockIdx.x).tile_n} * PackedLayout::kRows +
                                   threadIdx.x * 4);
   }
-  const auto partner =
-      static_cast<int>(Keep(paired && threadIdx.x % kWarp == 0 ? blockIdx.x % 2 ^ 1 : -1U));
   RingCursor at{team};
   await();
   auto state = operands.Prepare(job, w_ring);
@@ -167,10 +158,7 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
     int held = -1;
     // Every thread arrives for itself. One for each warp is no faster, and racecheck cannot follow
     // it.
-    const auto release = [&] {
-      empty(held).ArriveIf(held >= 0);
-      if constexpr (kTokens > 64) empty(held).ArriveAt(held >= 0 ? partner : -1);
-    };
+    const auto release = [&] { empty(held).ArriveIf(held >= 0); };
     Sum sums[kTokens / 2] = {};
     Pin(sums);
     // With a path that skips the loop, the assembler would serialize every wgmma. So every job has
@@ -200,16 +188,14 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
     if (!AddCut(sums, schedule.meeting, grid, number)) continue;
     const BlockWork work = grid.WorkOf(ended);
     const SlabExchange<Sum, kTokens> exchange(grid, grid.SplitOf(number), sums_at(x_ring));
-    if (grid.splits > 1 && !exchange.Add(sums, received)) break;
+    if (grid.splits.value > 1 && !exchange.Add(sums, received)) break;
     if (schedule.direct) {
       WriteDirect(job, work, sums);
     } else {
-      if (grid.splits == 1) SyncFirst<kSlabThreads>();
+      if (grid.splits.value == 1) SyncFirst<kSlabThreads>();
       WriteShared(job, work, sums, exchange.slot());
     }
   }
-  // A block's barriers must outlive its partner's use of them.
-  if (paired) SyncCluster();
 }
 
 template <int kTokens, class Operands>
@@ -218,20 +204,22 @@ void LaunchHopperKernel(const Operands& operands, const Multiplication& job, con
   const ops::Dense& dense = job.dense;
   HopperSchedule schedule{
       {},
-      {job, kTokens, PackedLayout::kRows, PackedLayout::kDepth, plan.splits, plan.cut, plan.chunks},
+      {job, kTokens, PackedLayout::kRows, PackedLayout::kDepth, plan.splits, plan.cut},
       {plan, launcher},
       plan.stages};
-  launcher.Note(MapMatrix(dense.x, Operands::kXBytes, dense.m * job.terms, dense.k,
-                          kTokens / plan.chunks, schedule.x_map));
+  const int tokens = schedule.grid.tile_rows * job.terms;
+  schedule.x_bytes = tokens * PackedLayout::kDepth * Operands::kXBytes;
+  launcher.Note(
+      MapMatrix(dense.x, Operands::kXBytes, dense.m * job.terms, dense.k, tokens, schedule.x_map));
   const int64_t jobs = schedule.grid.MostJobs();
   schedule.direct = CanWriteDirect<typename Operands::Sum>(job);
-  const int64_t resident = int64_t{launcher.gpu().clusters.at(plan.chunks)} * plan.chunks;
+  const int64_t resident = launcher.gpu().multiprocessors;
   const bool persists = schedule.direct && plan.splits == 1 && jobs > resident && jobs <= INT32_MAX;
   schedule.apart = persists && plan.cut.tiles == 0 && schedule.grid.steps <= 32;
-  launcher.Launch(HopperKernel<kTokens, Operands>,
-                  {persists ? resident : jobs, kHopperThreads<Operands>, plan.shared_bytes,
-                   plan.splits * plan.chunks, true},
-                  schedule, operands, job);
+  launcher.Launch(
+      HopperKernel<kTokens, Operands>,
+      {persists ? resident : jobs, kHopperThreads<Operands>, plan.shared_bytes, plan.splits, true},
+      schedule, operands, job);
 }
 
 // The weights' half of the operands, for any packed layout.

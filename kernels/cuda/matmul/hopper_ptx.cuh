@@ -21,21 +21,12 @@ struct Barrier {
     asm volatile("fence.mbarrier_init.release.cluster;\nfence.proxy.async.shared::cta;" ::
                      : "memory");
   }
-  // These two have no branch, around which the assembler would serialize every wgmma.
+  // It has no branch, around which the assembler would serialize every wgmma.
   __device__ __forceinline__ void ArriveIf(bool wanted) const {
     asm volatile(
         "{\n.reg .pred wanted;\nsetp.ne.s32 wanted, %1, 0;\n"
         "@wanted mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(address),
         "r"(wanted ? 1 : 0)
-        : "memory");
-  }
-  // At the same barrier of another block of the cluster, unless `rank` is negative.
-  __device__ __forceinline__ void ArriveAt(int rank) const {
-    asm volatile(
-        "{\n.reg .b32 remote;\n.reg .pred wanted;\nsetp.ge.s32 wanted, %1, 0;\n"
-        "@wanted mapa.shared::cluster.u32 remote, %0, %1;\n"
-        "@wanted mbarrier.arrive.shared::cluster.b64 _, [remote];\n}" ::"r"(address),
-        "r"(rank)
         : "memory");
   }
   __device__ __forceinline__ void ArriveExpecting(int bytes) const {
@@ -89,22 +80,14 @@ __device__ __forceinline__ void CopyBulk(uint32_t shared, const void* global, in
       : "memory");
 }
 
-// Copies one box of a matrix, perhaps to the same place in both blocks of a pair. What lies outside
-// the matrix arrives as zeros.
+// Copies one box of a matrix. What lies outside the matrix arrives as zeros.
 __device__ __forceinline__ void CopyBox(uint32_t shared, const CUtensorMap& map, int row, int col,
-                                        Barrier done, bool to_both = false) {
-#define QUANTD_COPY_BOX(modifier, mask)                                                      \
-  asm volatile(                                                                              \
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" modifier \
-      " [%0], [%1, {%2, %3}], [%4]" mask ";" ::"r"(shared),                                  \
-      "l"(&map), "r"(col), "r"(row), "r"(done.address)                                       \
-      : "memory")
-  if (to_both) {
-    QUANTD_COPY_BOX(".multicast::cluster", ", 3");
-  } else {
-    QUANTD_COPY_BOX("", "");
-  }
-#undef QUANTD_COPY_BOX
+                                        Barrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared),
+      "l"(&map), "r"(col), "r"(row), "r"(done.address)
+      : "memory");
 }
 
 // The same shared address in another block of the cluster.

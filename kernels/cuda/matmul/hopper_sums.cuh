@@ -62,16 +62,16 @@ class SlabExchange {
  public:
   // `slots` is where the stages start.
   __device__ __forceinline__ SlabExchange(const TileGrid& grid, int split, Sum* slots)
-      : splits_(grid.splits), split_(split) {
+      : splits_(grid.splits.value), split_(split) {
     const uint32_t slab = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
     owner_ = grid.SplitOf(slab);
-    slots_ = slots + (splits_ == 1 ? slab : grid.unit_jobs.Quotient(slab)) * SlotsOfWarp(splits_) *
-                         kSlotWords;
+    slots_ = slots +
+             (splits_ == 1 ? slab : grid.splits.Quotient(slab)) * SlotsOfWarp(splits_) * kSlotWords;
   }
 
   __device__ __forceinline__ static int IncomingBytes(const TileGrid& grid, int split) {
-    const int slabs = grid.unit_jobs.Quotient(kSlabs - 1 - split) + 1;
-    return slabs * (grid.splits - 1) * kTokens * 16 * sizeof(Sum);
+    const int slabs = grid.splits.Quotient(kSlabs - 1 - split) + 1;
+    return slabs * (grid.splits.value - 1) * kTokens * 16 * sizeof(Sum);
   }
 
   // The first team calls it. Returns whether the warp has the total.

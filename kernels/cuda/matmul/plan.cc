@@ -90,19 +90,20 @@ class Candidates {
         std::min(blocks * gpu_.multiprocessors / tiles, dense_.k / 512), 1, 32));
   }
 
-  void OfferCuts(MatmulPlan plan) {
+  // The teams of a block share its tails evenly.
+  void OfferWithCuts(MatmulPlan plan, int teams) {
+    take_(plan);
     const int64_t tiles = plan.Tiles(dense_);
-    if (purpose_ == Purpose::kGroups || tiles > INT32_MAX / 4) return;
+    if (plan.splits > 1 || purpose_ == Purpose::kGroups || tiles > INT32_MAX / 4) return;
     Cut& cut = plan.cut;
-    cut.wave = plan.kernel == Kernel::kHopper ? gpu_.clusters[1]
-                                              : gpu_.multiprocessors * plan.Resident(gpu_);
+    cut.wave = gpu_.multiprocessors * plan.Resident(gpu_);
     cut.tiles = static_cast<int>(tiles % cut.wave);
     if (cut.tiles == 0) return;
     // Each tail costs its block some steps' time to hand over.
     const auto even = static_cast<int>(CeilDiv(dense_.k, kDepth) / (cut.tails() + 1));
-    for (const int less : {0, 1, 2, 4}) {
+    for (const int less : {0, 1, 2, 3, 4}) {
       cut.steps = even - less;
-      if (cut.steps >= plan.teams) take_(plan);
+      if (cut.steps > 0 && cut.steps % teams == 0) take_(plan);
     }
   }
 
@@ -147,20 +148,14 @@ class Candidates {
       if (stages < 2 * teams) continue;
       const bool folds = feed.dtype == DType::kF8E4M3 && tokens <= kWidestFoldingTile &&
                          fp8 != nullptr && fp8->scale != Fp8::Scale::kBlock;
-      const auto offer = [&](int chunks, int splits) {
+      for (const int splits : {1, 2, 3, 4, 6, 8}) {
+        if (splits > CeilDiv(dense_.k, kDepth) || gpu_.clusters.at(splits) == 0) break;
         const auto slots = static_cast<int>(CeilDiv(kRows / 16, splits)) * SlotsOfWarp(splits);
         const int bytes = kLead + std::max(stages * stage + sums, slots * tokens * kSlotPitch * 4);
-        const MatmulPlan plan{Kernel::kHopper, tokens, chunks,  splits, stages,
-                              bytes,           feed,   packed_, 1,      folds};
-        if (bytes + table_bytes > gpu_.shared_bytes || gpu_.clusters.at(chunks * splits) == 0)
-          return;
-        take_(plan);
-        if (chunks * splits == 1) OfferCuts(plan);
-      };
-      for (const int splits : {1, 2, 3, 4, 6, 8}) {
-        if (splits <= CeilDiv(dense_.k, kDepth)) offer(1, splits);
+        if (bytes + table_bytes > gpu_.shared_bytes) continue;
+        OfferWithCuts({Kernel::kHopper, tokens, 1, splits, stages, bytes, feed, packed_, 1, folds},
+                      teams);
       }
-      if (tokens > 64 && !int8_ && CeilDiv(dense_.n, kRows) % 2 == 0) offer(2, 1);
       if (HoldsAll(feed, tokens)) break;
     }
   }
@@ -182,10 +177,9 @@ class Candidates {
         built = true;
         for (const int more : {1, 2, 3, 4, 5, 6, 8, 12, 16}) {
           if (more * teams > 1 && least * more * teams > CeilDiv(dense_.k, kDepth)) break;
-          const MatmulPlan plan{
-              Kernel::kPortable, tokens, chunks, least * more, stages, bytes, feed, packed_, teams};
-          take_(plan);
-          if (plan.splits == 1) OfferCuts(plan);
+          OfferWithCuts({Kernel::kPortable, tokens, chunks, least * more, stages, bytes, feed,
+                         packed_, teams},
+                        teams);
         }
       }
       if (built && HoldsAll(feed, tokens)) break;

@@ -49,8 +49,7 @@ struct MatmulPlan {
   Kernel kernel = Kernel::kPlain;
   // Of one block's tile.
   int tokens = 0;
-  // The rows of chunks that share one copy of x: in a block of the portable kernel, or in a cluster
-  // of the Hopper kernel.
+  // In a block of the portable kernel: the rows of chunks that share one copy of x.
   int chunks = 1;
   // Blocks that share a tile by splitting K. Their sums are added in a fixed order.
   int splits = 1;

@@ -231,7 +231,7 @@ __global__ void __maxnreg__(PortableBlocks(kTokens, kChunks, Operands::kFactored
       const int token = teams == 1 ? i : i % 2 * kTokens + i / 2;
       AddFour(sum.at, format::LoadAligned<Four>(mine + token * kPitch));
     }
-    if (grid.splits == 1) {
+    if (grid.splits.value == 1) {
       epilogue.Write(work.top + row, quad, sum);
     } else {
       partial.At(work.split, work.top + row, quad.col) = sum;

@@ -39,22 +39,20 @@ struct BlockWork {
   int64_t offset;
 };
 
-// A *job* is one block's work on one tile. Those that split a tile, or share its x, are
-// consecutive, and make a *unit*. Units run down a band of a few rows of tiles and then along N, so
-// that those in flight share both their operands in L2. With groups they run along N. With a
-// Cut, the last tiles' jobs are their heads, and the tails follow them.
+// A *job* is one block's work on one tile. Those that split a tile are consecutive. Tiles run down
+// a band of a few rows of tiles and then along N, so that those in flight share both their operands
+// in L2. With groups they run along N. With a Cut, the last tiles' jobs are their heads, and the
+// tails follow them.
 struct TileGrid {
   static constexpr uint32_t kBand = 4;
 
   Groups groups;
   int64_t m;
-  int tile_rows;
   uint32_t tiles_m;
-  int splits;
-  // Jobs side by side along N that share their x.
-  int abreast;
-  Divisor unit_jobs;
-  // Units along N.
+  // They share the rows evenly.
+  int tile_rows;
+  Divisor splits;
+  // Tiles along N.
   Divisor columns;
   Divisor last_band;
   // Every split has this many steps, and the first `longer` have one more.
@@ -65,30 +63,27 @@ struct TileGrid {
   uint32_t first_tail = UINT32_MAX;
 
   TileGrid(const Multiplication& job, int tokens, int outputs, int depth, int split_count,
-           const Cut& last_wave = {}, int side_by_side = 1)
+           const Cut& last_wave = {})
       : groups(job.groups),
         m(job.dense.m),
-        tile_rows(tokens / job.terms),
-        tiles_m(groups.list != nullptr ? groups.most : format::CeilDiv(m, tile_rows)),
+        tiles_m(groups.list != nullptr ? groups.most : format::CeilDiv(m, tokens / job.terms)),
+        tile_rows(static_cast<int>(groups.list != nullptr ? std::min<int64_t>(m, tokens / job.terms)
+                                                          : format::CeilDiv(m, tiles_m))),
         splits(split_count),
-        abreast(side_by_side),
-        unit_jobs(int64_t{splits} * abreast),
-        columns(format::CeilDiv(job.dense.n, outputs) / abreast),
+        columns(format::CeilDiv(job.dense.n, outputs)),
         last_band(tiles_m % kBand),
-        steps(static_cast<int>(format::CeilDiv(job.dense.k, depth) / splits)),
-        longer(static_cast<int>(format::CeilDiv(job.dense.k, depth) % splits)),
+        steps(static_cast<int>(format::CeilDiv(job.dense.k, depth) / split_count)),
+        longer(static_cast<int>(format::CeilDiv(job.dense.k, depth) % split_count)),
         cut(last_wave) {
     if (cut.tiles == 0) return;
     first_tail = tiles_m * columns.value;
     first_head = first_tail - cut.tiles;
   }
 
-  int64_t MostJobs() const {
-    return int64_t{tiles_m} * columns.value * unit_jobs.value + cut.tiles;
-  }
+  int64_t MostJobs() const { return int64_t{tiles_m} * columns.value * splits.value + cut.tiles; }
 
   __device__ __forceinline__ uint32_t Jobs() const {
-    return (groups.list != nullptr ? *groups.count : tiles_m) * columns.value * unit_jobs.value +
+    return (groups.list != nullptr ? *groups.count : tiles_m) * columns.value * splits.value +
            cut.tiles;
   }
   // For blocks that take every `stride`-th job. Those that have no head share the tails.
@@ -102,37 +97,36 @@ struct TileGrid {
   }
 
   __device__ __forceinline__ int SplitOf(uint32_t job) const {
-    return abreast > 1 ? 0 : static_cast<int>(unit_jobs.Remainder(job));
+    return static_cast<int>(splits.Remainder(job));
   }
   __device__ __forceinline__ int StepsOf(uint32_t job) const {
     if (job >= first_head) return job < first_tail ? steps - cut.steps : cut.steps;
     return steps + (SplitOf(job) < longer ? 1 : 0);
   }
   __device__ __forceinline__ const Group* GroupOf(uint32_t job) const {
-    return groups.list + columns.Quotient(unit_jobs.Quotient(job));
+    return groups.list + columns.Quotient(splits.Quotient(job));
   }
 
   __device__ __forceinline__ BlockWork WorkOf(uint32_t job) const {
-    const uint32_t unit = unit_jobs.Quotient(HeadOf(job));
+    const uint32_t tile = splits.Quotient(HeadOf(job));
     const int split = SplitOf(job);
     BlockWork work{split, job < first_tail ? split * steps + min(split, longer) : steps - cut.steps,
                    StepsOf(job)};
     if (groups.list != nullptr) {
       const Group group = *GroupOf(job);
-      work.tile_n = columns.Remainder(unit);
+      work.tile_n = columns.Remainder(tile);
       work.rows = group.rows;
       work.top = group.top;
       work.offset = group.number * groups.stride;
     } else {
-      const uint32_t first = columns.Quotient(unit) / kBand * kBand;
-      const uint32_t within = unit - first * columns.value;
+      const uint32_t first = columns.Quotient(tile) / kBand * kBand;
+      const uint32_t within = tile - first * columns.value;
       const bool whole = first + kBand <= tiles_m;
       work.tile_n = whole ? within / kBand : last_band.Quotient(within);
       work.top =
           int64_t{first + within - work.tile_n * (whole ? kBand : last_band.value)} * tile_rows;
       work.rows = static_cast<int>(min(m - work.top, int64_t{tile_rows}));
     }
-    if (abreast > 1) work.tile_n = work.tile_n * abreast + unit_jobs.Remainder(job);
     return work;
   }
 };
