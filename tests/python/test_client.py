@@ -146,7 +146,7 @@ def test_a_bad_spec_is_named(client, spec, cause):
         client.quantize(normal(128, 128), spec)
 
 
-def test_bad_tensors_are_named_and_the_client_goes_on(client):
+def test_bad_tensors_are_named_and_the_client_goes_on(client, pytestconfig):
     with pytest.raises(ValueError, match="dtype float64"):
         client.quantize(np.ones((2, 64)), "nf4")
     good = client.quantize(normal(2, 64), "affine")
@@ -161,7 +161,8 @@ def test_bad_tensors_are_named_and_the_client_goes_on(client):
     with pytest.raises(ValueError, match="header name 'Bad Name'"):
         client.matmul(weights, normal(1, 64), metadata={"Bad Name": "a"})
     assert client.matmul(weights, normal(1, 64), timeout=60).shape == (1, 2)
-    assert client.info().devices[0]["id"] == "cpu"
+    first = {"cpu": "cpu", "cuda": "cuda:0"}[pytestconfig.getoption("backend")]
+    assert client.info().devices[0]["id"] == first
 
 
 def test_a_dead_server_and_a_timeout_are_named(form):

@@ -123,6 +123,8 @@ __global__ void __maxnreg__(PortableBlocks(kTokens, kChunks, Operands::kFactored
   const int team = __shfl_sync(kAllLanes, threadIdx.x / kPortableThreads, 0);
   const int teams = blockDim.x / kPortableThreads;
   if (teams > 1) {
+    // racecheck loses track unless both teams pass as many barriers.
+    if (team == 0 && work.steps % 2 != 0) SyncTeam(team);
     work.first_step += team * (work.steps / 2);
     work.steps = (work.steps + team) / 2;
   }
@@ -208,7 +210,6 @@ __global__ void __maxnreg__(PortableBlocks(kTokens, kChunks, Operands::kFactored
   constexpr int kPitch = SumPitch(kChunks);
   constexpr int kFours = kChunks * PackedLayout::kRows / 4;
   const Epilogue<Sum> epilogue{job, work.offset};
-
   auto* tile = reinterpret_cast<Sum*>(memory);
   __syncthreads();
 #pragma unroll
