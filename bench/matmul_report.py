@@ -31,7 +31,7 @@ def _grid(corner: str, rows: dict[str, list[Results]], cell: Callable[[Results],
 
 
 def _figures(record: Results, *keys: str) -> str:
-    return " / ".join(text_of(record[key]) for key in keys)
+    return " / ".join(text_of(record[key]) for key in keys if key in record)
 
 
 def _leads(ratios: dict[str, list[float]]) -> str:
@@ -103,7 +103,7 @@ def _against(records: list[Results], key: str) -> str:
 
 def other_formats(results: Results) -> str:
     def row(r: Results) -> list[object]:
-        share = r["weight_bytes"] / r["us"] / 1e3 / results["matmul_copy_gbps"]
+        share = r["weight_bytes"] / r["us"] / 1e3 / results["copy_gbps"]
         return [f"`{r['scheme']}`", r["m"], r["us"], f"{share:.0%}"]
 
     return table_of(["Scheme", "M", "µs", "Of copy bandwidth"], map(row, results["other_formats"]))

@@ -233,11 +233,8 @@ def main() -> None:
     parser.add_argument("results", nargs="+", type=Path, help="together they must have every suite")
     results: Results = {}
     for path in parser.parse_args().results:
-        run = json.loads(path.read_text())
-        if "other_formats" in run:
-            run["matmul_copy_gbps"] = run["copy_gbps"]
         # A key that is in several files, such as the copy's bandwidth, is the first one's.
-        results = run | results
+        results = json.loads(path.read_text()) | results
     for page in DOCS.glob("*.md"):
         text = page.read_text()
         for name, table in tables(results).items():
