@@ -46,6 +46,13 @@ def gpu_of(*arrays: Array) -> Any:
     return None
 
 
+def cpu_of(array: Array) -> Any:
+    """The device of a plain tensor on the CPU, or None."""
+    torch = sys.modules.get("torch")
+    plain = torch is not None and type(array) is torch.Tensor and array.is_cpu
+    return array.device if plain else None
+
+
 @functools.cache
 def _long_name(dtype: Any) -> str:
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
@@ -79,7 +86,7 @@ def size_of(dtype: str, shape: Shape) -> int:
 
 
 class Buffer(NamedTuple):
-    """`data` is a flat NumPy array of uint8, or a contiguous PyTorch tensor on a GPU.
+    """`data` is a flat NumPy array of uint8, or a contiguous PyTorch tensor.
 
     A tensor keeps its type and shape, since a few views take as long as a kernel does.
     """
@@ -89,8 +96,11 @@ class Buffer(NamedTuple):
     data: Array
 
     @staticmethod
-    def of(array: Array, role: str, gpu: Any = None) -> "Buffer":
-        """Copies only what is not contiguous, little-endian, and on the host or on `gpu`."""
+    def of(array: Array, role: str, home: Any = None) -> "Buffer":
+        """Copies only what is not contiguous, little-endian, and on the host or at `home`.
+
+        That is a device whose tensors the call reaches by their addresses.
+        """
         if (device := device_of(array)) is None:
             array = np.asarray(array)
             dtype, shape = short_name(array.dtype, role), array.shape
@@ -100,17 +110,17 @@ class Buffer(NamedTuple):
         dtype, shape = short_name(array.dtype, role), tuple(array.shape)
         if 0 in shape:
             return Buffer(dtype, shape, np.empty(0, np.uint8))
-        if device == gpu:
+        if device == home:
             return Buffer(dtype, shape, array.resolve_neg().contiguous())
         dense = array.detach().cpu().contiguous()
         flat = dense.as_strided((dense.numel(),), (1,)).view(sys.modules["torch"].uint8)
         return Buffer(dtype, shape, flat.numpy())
 
     @staticmethod
-    def empty(dtype: str, shape: Shape, gpu: Any = None) -> "Buffer":
-        if gpu is None or 0 in shape:
+    def empty(dtype: str, shape: Shape, home: Any = None) -> "Buffer":
+        if home is None or 0 in shape:
             return Buffer(dtype, shape, np.empty(size_of(dtype, shape), np.uint8))
-        tensor = sys.modules["torch"].empty(shape, dtype=library_dtype(dtype, True), device=gpu)
+        tensor = sys.modules["torch"].empty(shape, dtype=library_dtype(dtype, True), device=home)
         return Buffer(dtype, shape, tensor)
 
     @staticmethod

@@ -265,10 +265,11 @@ class Client:
         way = self._way
         gpu = way.gpu_of(x, out)
         call = Call(timeout, metadata, gpu)
+        home = way.cpu_of(x) if gpu is None and out is None else gpu
         if output is None and out is not None and hasattr(out, "dtype"):
             output = short_name(out.dtype, "out")
         matmul = Matmul(
-            Buffer.of(x, "x", gpu),
+            Buffer.of(x, "x", home),
             None if bias is None else Buffer.of(bias, "bias", gpu),
             None if x_stats is None else Buffer.of(x_stats, "x_stats", gpu),
             0 if output is None else dtype_number(output),
@@ -278,7 +279,7 @@ class Client:
         if matmul.x_stats is not None and matmul.x_stats.dtype != "f32":
             raise InvalidArgumentError(f"x_stats is {matmul.x_stats.dtype}, but must be f32")
         inputs = [one for one in matmul[:3] if isinstance(one, Buffer)]
-        outputs = Outputs(None if out is None else {"y": out}, inputs, device_of(x), gpu)
+        outputs = Outputs(None if out is None else {"y": out}, inputs, device_of(x), home)
 
         if isinstance(weights, Weights) and transpose in (None, weights.transpose):
             way.multiply(call, weights, matmul, outputs.add)
@@ -405,11 +406,12 @@ class Client:
             return sum_shards(self.run_block, block, x, options)
         way = self._way
         call = Call(timeout, metadata, way.gpu_of(x))
-        rows = Buffer.of(x, "x", call.gpu)
+        home = call.gpu or way.cpu_of(x)
+        rows = Buffer.of(x, "x", home)
         choices = choices_of(block, rows, experts, expert_weights)
         top_k = choices["experts"].shape[-1] if choices else 0
         dtype = 0 if output is None else dtype_number(output)
-        outputs = Outputs(None, (), device_of(x), call.gpu)
+        outputs = Outputs(None, (), device_of(x), home)
         action = Action("ACTION_RUN", 0, rows[:2], top_k, dtype, bool(reproducible))
         way.apply(call, block, action, {"x": rows} | choices, outputs.add)
         results = [outputs.finish(name) for name in outputs.buffers]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import _quantd
-from quantd._arrays import Array, Buffer, Bytes, Shape, gpu_of
+from quantd._arrays import Array, Buffer, Bytes, Shape, cpu_of, gpu_of
 from quantd._call import Call
 from quantd._credentials import PathLike, Tls
 from quantd._errors import InvalidArgumentError, QuantdError
@@ -150,6 +150,9 @@ class Native:
 
     def gpu_of(self, *arrays: Array) -> Any:
         return gpu_of(*arrays)
+
+    def cpu_of(self, array: Array) -> Any:
+        return cpu_of(array)
 
     def unary(self, call: Call, rpc: str, **fields: Any) -> Message:
         request = message_class(f"{rpc}Request")(**fields).SerializeToString()

@@ -10,7 +10,7 @@ from quantd._arrays import Array, Buffer, Shape, check_part, device_of, short_na
 from quantd._errors import InvalidArgumentError
 
 
-def _writable(array: Array, role: str, gpu: Any) -> Buffer:
+def _writable(array: Array, role: str, home: Any) -> Buffer:
     """Its own bytes; or, for a tensor that the call cannot reach, others to copy from later."""
     device = device_of(array)
     if device is None and not isinstance(array, np.ndarray):
@@ -19,22 +19,22 @@ def _writable(array: Array, role: str, gpu: Any) -> Buffer:
         raise InvalidArgumentError(f"{role} is not contiguous")
     if device is None and not (array.flags.writeable and array.dtype.isnative):
         raise InvalidArgumentError(f"{role} is read-only or big-endian")
-    if _reachable(device, gpu):
-        return Buffer.of(array, role, gpu)
+    if _reachable(device, home):
+        return Buffer.of(array, role, home)
     return Buffer.empty(short_name(array.dtype, role), tuple(array.shape))
 
 
-def _reachable(device: Any, gpu: Any) -> bool:
-    return device is None or device == gpu or device.type == "cpu"
+def _reachable(device: Any, home: Any) -> bool:
+    return device is None or device == home or device.type == "cpu"
 
 
 class Outputs:
     """`given` has the caller's arrays by name, or is None. New ones go on `device`."""
 
     def __init__(
-        self, given: Mapping[str, Array] | None, inputs: Iterable[Buffer], device: Any, gpu: Any
+        self, given: Mapping[str, Array] | None, inputs: Iterable[Buffer], device: Any, home: Any
     ) -> None:
-        self._given, self._inputs, self._device, self._gpu = given, inputs, device, gpu
+        self._given, self._inputs, self._device, self._gpu = given, inputs, device, home
         self.buffers: dict[str, Buffer] = {}
 
     def add(self, name: str, dtype: str, shape: Shape, is_part: bool = False) -> Buffer:

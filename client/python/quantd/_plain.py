@@ -80,6 +80,9 @@ class Plain:
     def gpu_of(self, *arrays: Array) -> Any:
         return None
 
+    def cpu_of(self, _array: Array) -> Any:
+        return None
+
     def unary(self, call: Call, rpc: str, **fields: Any) -> Message:
         return self._connection.unary(call, rpc, **fields)
 

@@ -61,6 +61,9 @@ class Way(Protocol):
     def gpu_of(self, *arrays: Array) -> Any:
         """The GPU on which a call with these arrays may leave them, or None."""
 
+    def cpu_of(self, array: Array) -> Any:
+        """The CPU, if a call may take this tensor by its address, which is quicker; or None."""
+
     def unary(self, call: Call, rpc: str, **fields: Any) -> Message: ...
 
     def codec(
