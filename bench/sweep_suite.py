@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator
 
-import timing
 import torch
 from bridge import name_of
 from matmul_suite import Weights
@@ -35,13 +34,13 @@ def cell(
     kinds = {name.partition("-")[:2]: name for name in reversed(ranked)}
     for name in [one for one in ranked if one in kinds.values()][:PLANS]:
         cost = costs[name]
-        timing.PAUSE_SECONDS = min(0.003 + SECONDS_A_CLOCK * cost, 0.05)
+        pause = min(0.003 + SECONDS_A_CLOCK * cost, 0.05)
         for kernel in kernels:
             kernel.use_plan(list(costs).index(name))
         kernels[0].outputs["y"].fill_(float("nan"))
         if not (kernels[0]()["y"] - chosen).norm() < 0.01 * chosen.norm():
             raise AssertionError(f"{weights.record(m)}: {name} gives another result")
-        times[name] = (round(gpu_microseconds(kernels, replays=3), 2), round(cost))
+        times[name] = (round(gpu_microseconds(kernels, 3, pause), 2), round(cost))
     return weights.record(m) | {
         "x": name_of(x.dtype),
         "portable": portable,

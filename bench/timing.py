@@ -20,12 +20,12 @@ def copies_for(size: int) -> int:
     return max(2, -(-ROTATION_BYTES // size))
 
 
-def eager_microseconds(call: Call, repeats: int = 15) -> float:
+def eager_microseconds(call: Call, repeats: int = 15, pause: float = PAUSE_SECONDS) -> float:
     """The median time of a call that is long enough to hide its own launch."""
     call()
     torch.cuda.synchronize()
     # A busy H100 runs into its power limit. The pause keeps one kernel from slowing the next.
-    time.sleep(PAUSE_SECONDS)
+    time.sleep(pause)
     call()
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     for mark in marks:
@@ -36,7 +36,9 @@ def eager_microseconds(call: Call, repeats: int = 15) -> float:
     return float(statistics.median(spans)) * 1000
 
 
-def gpu_microseconds(calls: Sequence[Call], replays: int = 7) -> float:
+def gpu_microseconds(
+    calls: Sequence[Call], replays: int = 7, pause: float = PAUSE_SECONDS
+) -> float:
     """The median time of one call, over replays of a CUDA graph that makes each call in turn."""
     rounds = -(-6 // len(calls))
     calls[0]()
@@ -50,7 +52,7 @@ def gpu_microseconds(calls: Sequence[Call], replays: int = 7) -> float:
             call()
         graph.capture_end()
     torch.cuda.synchronize()
-    return eager_microseconds(graph.replay, replays) / (rounds * len(calls))
+    return eager_microseconds(graph.replay, replays, pause) / (rounds * len(calls))
 
 
 def cpu_microseconds(calls: Sequence[Call], repeats: int = 7) -> float:
