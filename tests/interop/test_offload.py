@@ -16,6 +16,7 @@ import torch
 import transformers
 from programs import BIN, ROOT, Server, eventually, free_port, run
 from safetensors.torch import save_file
+from torch.autograd import forward_ad
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import quantd
@@ -146,6 +147,16 @@ def test_hooks_and_wrappers_on_a_blocks_layers_still_count(client):
         torch.testing.assert_close(remote(x), y * 2)
     remote.a = torch.nn.Sequential(remote.a, torch.nn.Tanh())
     torch.testing.assert_close(remote(x), y.tanh())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_and_tangents_never_take_a_result_for_a_constant(client):
+    remote = offload(Network(FORMULAS[0][1]).eval(), client, FINE)
+    x, other = torch.randn(2, 3, 64)
+    for module in (remote, remote.b):
+        torch.testing.assert_close(torch.jit.trace(module, x)(other), module(other))
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+            module(forward_ad.make_dual(x, other))
 
 
 def test_projections_share_a_call_only_for_the_same_values(client):
@@ -300,36 +311,54 @@ def test_what_cannot_be_loaded_is_named(server, client, tmp_path):
         load(checkpoint, client, quantctl="no-quantctl")
 
 
-def test_decoding_goes_on_while_one_server_is_killed_and_another_joins(model):
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    prompt = tokenizer("One, two, three, four,", return_tensors="pt")
-    # In 8 bits, GPT-2's layers take 92 MiB, and SmolLM2's 114.
-    room = f"--weights_mib={80 if network.config.model_type == 'gpt2' else 96}"
+def decode_while_one_server_is_killed_and_another_joins(network, prompt, *flags):
+    """The flags must leave room for the network on two servers, but not on one."""
     late = f"127.0.0.1:{free_port()}"
     with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(Server(room)) for _ in range(3)]
+        servers = [stack.enter_context(Server(*flags)) for _ in range(3)]
         addresses = [*(server.address for server in servers), late]
         fleet = stack.enter_context(quantd.Fleet(",".join(addresses)))
         offload(network, fleet, "affine:bits=8,group=64", shards=6)
         held = [server.total("quantd_weights_used_bytes") for server in servers]
         assert sum(held) > servers[0].total("quantd_weights_limit_bytes")
-        expected = network.generate(**prompt, max_new_tokens=12, do_sample=False)
-        assert "five, six" in tokenizer.decode(expected[0])
+        options = {"min_new_tokens": 12, "max_new_tokens": 12, "do_sample": False}
+        expected = network.generate(prompt, **options)
 
         def disturb(tokens, scores):
-            done = tokens.shape[1] - prompt.input_ids.shape[1]
+            done = tokens.shape[1] - prompt.shape[1]
             if done == 3:
                 servers.pop(0).kill()
             if done == 7:
-                servers.append(stack.enter_context(Server(room, f"--listen={late}")))
+                servers.append(stack.enter_context(Server(*flags, f"--listen={late}")))
                 eventually(lambda: late in fleet.servers)
             return scores
 
-        options = {"max_new_tokens": 12, "do_sample": False, "logits_processor": [disturb]}
-        assert torch.equal(network.generate(**prompt, **options), expected)
+        assert torch.equal(
+            network.generate(prompt, **options, logits_processor=[disturb]), expected
+        )
         assert servers[-1].total("quantd_blocks_resident") > 0
         assert [server.total("quantd_weights_evictions_total") for server in servers] == [0] * 3
+    return expected[0]
+
+
+def test_a_real_model_decodes_while_servers_come_and_go(model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    prompt = tokenizer("One, two, three, four,", return_tensors="pt").input_ids
+    # In 8 bits, GPT-2's layers take 92 MiB, and SmolLM2's 114.
+    room = f"--weights_mib={80 if network.config.model_type == 'gpt2' else 96}"
+    tokens = decode_while_one_server_is_killed_and_another_joins(network, prompt, room)
+    assert "five, six" in tokenizer.decode(tokens)
+
+
+def test_a_made_up_model_decodes_while_servers_come_and_go(pytestconfig):
+    # In 8 bits, its layers take 27 MiB.
+    sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8}
+    config = transformers.LlamaConfig(vocab_size=256, num_attention_heads=4, **sizes)
+    network = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    flags = ["--weights_mib=24", f"--backend={pytestconfig.getoption('backend')}"]
+    tokens = decode_while_one_server_is_killed_and_another_joins(network, IDS, *flags)
+    assert len(tokens) == IDS.shape[1] + 12
 
 
 def test_the_example_answers_from_two_servers():

@@ -9,7 +9,7 @@ import torch
 
 from quantd._offload.activations import activate, activation_of, agree, as_slice, gate_and_up, probe
 from quantd._offload.frozen import FrozenModule
-from quantd._offload.remote import Blocks, Product, Remote, needs_gradient
+from quantd._offload.remote import Blocks, Product, Remote, is_recorded
 
 
 class Stacks(NamedTuple):
@@ -63,7 +63,7 @@ class RemoteExperts(FrozenModule):
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> Any:
         x, result = hidden_states, None
-        if self._blocks is not None and not needs_gradient(x, top_k_weights):
+        if self._blocks is not None and not is_recorded(x, top_k_weights):
             result = self._blocks.run(x, experts=top_k_index, expert_weights=top_k_weights)
         return self._one_by_one(x, top_k_index, top_k_weights) if result is None else result
 

@@ -10,7 +10,7 @@ import torch
 
 from quantd._client import Client
 from quantd._offload.frozen import FrozenModule, ReadOnly
-from quantd._offload.remote import Blocks, Product, Remote, Shared, Tile, needs_gradient
+from quantd._offload.remote import Blocks, Product, Remote, Shared, Tile, is_recorded
 
 # So many times in a row, results may go unused before projections stop sharing a call.
 _MOST_WASTED = 3
@@ -126,7 +126,7 @@ class RemoteLinear(FrozenModule):
         multiply: Any = self._remote.multiply
         if self._among is not None:
             multiply = functools.partial(self._among[0].multiply, self._among[1], self._remote)
-        return Product.apply(x, self._remote, multiply) if needs_gradient(x) else multiply(x)
+        return Product.apply(x, self._remote, multiply) if is_recorded(x) else multiply(x)
 
     def extra_repr(self) -> str:
         scheme = self._remote.tiles[0].weights.tensor.scheme

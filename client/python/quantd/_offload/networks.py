@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from quantd._offload.activations import activation_of, as_slice, gate_and_up, probe
-from quantd._offload.remote import Blocks, needs_gradient
+from quantd._offload.remote import Blocks, is_recorded
 
 
 class Network(NamedTuple):
@@ -108,6 +108,6 @@ class Fused:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, result = self._module, None
         plain = len(args) == 1 and not kwargs and not module.training
-        if plain and not needs_gradient(args[0]) and self._undisturbed():
+        if plain and not is_recorded(args[0]) and self._undisturbed():
             result = self._blocks.run(args[0])
         return type(module).forward(module, *args, **kwargs) if result is None else result

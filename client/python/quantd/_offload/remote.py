@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Self
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from quantd._client import Client
 from quantd._errors import QuantdError
@@ -100,5 +101,9 @@ class Blocks(Shared):
             self.client.drop_weights(block)
 
 
-def needs_gradient(*tensors: torch.Tensor) -> bool:
-    return bool(torch.is_grad_enabled() and any(one.requires_grad for one in tensors))
+def is_recorded(*tensors: torch.Tensor) -> bool:
+    """Whether PyTorch has to see what becomes of them: for gradients, tangents or a trace."""
+    for one in tensors:
+        if one.requires_grad and torch.is_grad_enabled() or unpack_dual(one).tangent is not None:
+            return True
+    return bool(torch.jit.is_tracing())
