@@ -60,7 +60,7 @@ class Sizer : public ops::Sizer {
   }
   int64_t ScratchBytes(const ops::Task& task) const override;
   int64_t PackedBytes(const format::Matrix& weights, bool transpose) const override;
-  bool PacksWhole(const format::Matrix& weights) const override;
+  bool PacksWhole(const format::Matrix& weights, bool transpose) const override;
   method::GptqPlan PlanGptq(const method::GptqProblem& problem) const override;
 
  private:

@@ -24,10 +24,10 @@ int64_t Sizer::PackedBytes(const format::Matrix& weights, bool transpose) const 
   return pitch == weights.storage.cols ? 0 : weights.storage.rows * pitch;
 }
 
-bool Sizer::PacksWhole(const format::Matrix& weights) const {
-  const PackedLayout layout = PackedLayoutOf(weights, true);
-  // The gain changes how values round, and only the device knows whether an order is of use.
-  return layout.bits != 0 && !layout.has_gain && !layout.ordered;
+bool Sizer::PacksWhole(const format::Matrix& weights, bool transpose) const {
+  const PackedLayout layout = PackedLayoutOf(weights, transpose);
+  // Only the device knows whether an order is of use.
+  return layout.bits != 0 && !layout.ordered;
 }
 
 int64_t Sizer::ScratchBytes(const ops::Task& task) const {

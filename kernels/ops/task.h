@@ -52,6 +52,7 @@ struct DequantizeTask {
   // Weights whose parts are gone. `in` is the run of their values from `first` on.
   struct Packed {
     format::Matrix weights;
+    bool transpose = true;
     const void* bytes = nullptr;
     int64_t first = 0;
   };
@@ -146,7 +147,7 @@ struct ActivateTask {
   const void* up = nullptr;
   int64_t count = 0;
   void* out = nullptr;
-  // Of all three.
+  // Of all three. `out` may be one of the others.
   DType dtype = DType::kF32;
 };
 
@@ -185,8 +186,10 @@ class Sizer {
   // What a PrepackTask writes, for matmuls of these weights. 0 if they read the weights as they are
   // stored.
   virtual int64_t PackedBytes(const format::Matrix& weights, bool transpose) const = 0;
-  // Whether every task can do with those bytes alone, for weights [N, K].
-  virtual bool PacksWhole(const format::Matrix& /*weights*/) const { return false; }
+  // Whether every task can do with those bytes alone.
+  virtual bool PacksWhole(const format::Matrix& /*weights*/, bool /*transpose*/) const {
+    return false;
+  }
   virtual method::GptqPlan PlanGptq(const method::GptqProblem& problem) const = 0;
 };
 

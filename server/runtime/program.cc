@@ -150,14 +150,17 @@ std::vector<ops::Task> Program::Bind(ops::Piece piece, const Memory& memory,
 }
 
 void Program::ReadPacked(ops::Piece piece, const Memory& memory, ops::Task& task) const {
+  const int64_t number = applied_ ? applied_->layer : 0;
+  const bool transpose = weights_->info.layer(number).transpose;
   if (auto* matmul = std::get_if<ops::MatmulTask>(&task)) {
-    matmul->backward = !matmul->transpose;
+    matmul->backward = matmul->transpose != transpose;
     return;
   }
-  const ops::Linear layer = weights_->LinearAt(memory.weights, applied_ ? applied_->layer : 0);
+  const ops::Linear layer = weights_->LinearAt(memory.weights, number);
   const Part& values = operands_.outputs[0].part;
   std::get<ops::DequantizeTask>(task).packed = {
-      layer.weights, layer.packed, piece.first * values.unit_bytes / SizeOf(values.tensor.dtype)};
+      layer.weights, transpose, layer.packed,
+      piece.first * values.unit_bytes / SizeOf(values.tensor.dtype)};
 }
 
 bool Program::PacksForItself() const {

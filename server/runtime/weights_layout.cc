@@ -17,7 +17,7 @@ WeightsLayout::WeightsLayout(ResidentInfo resident, const ops::Sizer& sizer)
     tables.insert(tables.end(), own.begin(), own.end());
 
     const format::Matrix matrix = LinearAt(nullptr, std::ssize(layers) - 1).weights;
-    layer.only_packed = weights.transpose && sizer.PacksWhole(matrix);
+    layer.only_packed = sizer.PacksWhole(matrix, weights.transpose);
     for (const ops::Operand& stored : operands.outputs) {
       const bool kept = !layer.only_packed || stored.part.name == "bias";
       layer.items.push_back(

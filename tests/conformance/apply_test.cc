@@ -15,15 +15,16 @@ QUANTD_ON_BACKENDS(RunBlockTest, "cpu", "cuda", "cuda_portable");
 
 constexpr std::array kReadOnlySpecs = {"gptq:group=32,g_idx=true", "awq:group=64"};
 
-std::vector<QuantizedTensor> InEveryFormat(const Shape& shape, Random& random) {
+std::vector<QuantizedTensor> InEveryFormat(const Shape& shape, Random& random,
+                                           DType dtype = DType::kF16) {
   std::vector<std::string> specs = FloatSpecs();
   specs.insert(specs.end(), BlockSpecs().begin(), BlockSpecs().end());
   std::vector<QuantizedTensor> tensors;
   tensors.reserve(specs.size() + kReadOnlySpecs.size());
   for (const std::string& spec : specs)
-    tensors.push_back(Must(Reference().Quantize(Gaussian(DType::kF16, shape, random), Spec(spec))));
+    tensors.push_back(Must(Reference().Quantize(Gaussian(dtype, shape, random), Spec(spec))));
   for (const char* spec : kReadOnlySpecs)
-    tensors.push_back(RandomQuantized({Spec(spec), {DType::kF16, shape}}, random));
+    tensors.push_back(RandomQuantized({Spec(spec), {dtype, shape}}, random));
   return tensors;
 }
 
@@ -72,9 +73,41 @@ TEST_P(LayerTest, EveryFormatIsDequantizedAndMultipliedBackFromItsHandle) {
       if (const auto* int8 = std::get_if<Int8>(&tensor.info.scheme); int8 && int8->threshold > 0) {
         EXPECT_TRUE(IsInvalid(back, "threshold"));
       } else {
-        EXPECT_TRUE(IsProduct(Must(back), gradient, dense, {.transpose = false}));
+        const Tensor used = GetParam() == "cpu" ? dense : PackedWeights(tensor);
+        EXPECT_TRUE(IsProduct(Must(back), gradient, used, {.transpose = false}));
       }
       EXPECT_TRUE(Must(own.DropWeights(weights)));
+    }
+  }
+}
+
+TEST_P(LayerTest, EveryTypeIsDequantizedFromItsHandleWhicheverWayItIsStored) {
+  for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32}) {
+    for (const QuantizedTensor& tensor : InEveryFormat({328, 512}, random_, dtype)) {
+      const Tensor dense = Must(Reference().Dequantize(tensor));
+      const auto* int8 = std::get_if<Int8>(&tensor.info.scheme);
+      for (const bool transpose : {true, false}) {
+        if (int8 != nullptr && int8->threshold > 0 && !transpose) continue;
+        const Client& own = small_server().client();
+        const Weights weights = Must(own.PutWeights(tensor, {.transpose = transpose}));
+        EXPECT_TRUE(SameBytes(Must(own.DequantizeLayer(weights)).data, dense.data))
+            << ToString(tensor.info.scheme) << ' ' << Name(dtype) << ' ' << transpose;
+        EXPECT_TRUE(Must(own.DropWeights(weights)));
+      }
+    }
+  }
+}
+
+TEST_P(LayerTest, Nvfp4KeepsEveryFiniteScaleAndTheSignsOfZeros) {
+  for (const char* spec : {"nvfp4", "nvfp4:recipe=modelopt", "nvfp4:recipe=mlx"}) {
+    for (const DType dtype : {DType::kF16, DType::kBF16}) {
+      QuantizedTensor tensor = RandomQuantized({Spec(spec), {dtype, {64, 272}}}, random_);
+      uint8_t next = 0;
+      for (uint8_t& scale : tensor.parts.at("scales")) scale = (++next & 0x7f) == 0x7f ? 0 : next;
+      const Weights weights = Must(client().PutWeights(tensor));
+      EXPECT_TRUE(SameBytes(Must(client().DequantizeLayer(weights)).data,
+                            Must(Reference().Dequantize(tensor)).data))
+          << spec << ' ' << Name(dtype);
     }
   }
 }
@@ -82,15 +115,19 @@ TEST_P(LayerTest, EveryFormatIsDequantizedAndMultipliedBackFromItsHandle) {
 TEST_P(LayerTest, WeightsAreHeldOnce) {
   const auto used = [&] { return Must(client().GetInfo()).devices.at(0).weights_used_bytes; };
   const Tensor values = Gaussian(DType::kBF16, {512, 2048}, random_);
-  for (const char* spec : {"int4", "affine", "nf4", "q4_k", "fp8", "w8", "int8", "blockwise8"}) {
+  const auto check = [&](const char* spec, bool transpose) {
     const QuantizedTensor tensor = Must(client().Quantize(values, Spec(spec)));
     int64_t bytes = 0;
     for (const auto& [name, part] : tensor.parts) bytes += std::ssize(part);
     const int64_t before = used();
-    const Weights weights = Must(client().PutWeights(tensor));
-    EXPECT_LE(used() - before, bytes + bytes / 10) << spec;
+    const Weights weights = Must(client().PutWeights(tensor, {.transpose = transpose}));
+    EXPECT_LE(used() - before, bytes + bytes / 10) << spec << ' ' << transpose;
     EXPECT_TRUE(Must(client().DropWeights(weights)));
-  }
+  };
+  for (const char* spec :
+       {"int4", "affine", "nf4", "nvfp4", "q4_k", "fp8", "w8", "int8", "blockwise8"})
+    check(spec, true);
+  for (const char* spec : {"int4", "affine", "nf4", "affine:bits=8"}) check(spec, false);
 }
 
 TEST_P(LayerTest, WeightsStoredTheOtherWayDoNotMultiplyBack) {
@@ -215,6 +252,24 @@ TEST_P(RunBlockTest, ExpertsAgreeWithTheCpuBackendAndRepeat) {
       EXPECT_TRUE(
           SameBytes(Must(client().RunBlock(ours, x, {kTopK, numbers, shares}))[0].data, y.data));
     }
+  }
+}
+
+TEST_P(RunBlockTest, ExpertsTakeLongRowsOfAnyWidth) {
+  for (const int64_t width : {2304, 1001}) {
+    std::vector<QuantizedTensor> layers;
+    for (int i = 0; i < 2 * 3; ++i) {
+      const Shape shape = i % 2 == 0 ? Shape{32, width} : Shape{width, 32};
+      layers.push_back(Must(client().Quantize(Gaussian(DType::kF16, shape, random_, 0.1F), W8{})));
+    }
+    const BlockView view = BlockOf(layers, {Activation::kRelu, {{1, 3, 5}}});
+    const std::vector<int32_t> numbers = {3, 0, 1, 4, 2, 3, 1, 1};
+    const std::vector<float> shares = ValuesOf(Gaussian(DType::kF32, {8}, random_));
+    const Tensor x = Gaussian(DType::kF16, {4, width}, random_);
+    const auto run = [&](const Client& own) {
+      return Must(own.RunBlock(Must(own.PutBlock(view)), x, {2, numbers, shares}))[0];
+    };
+    EXPECT_LE(Distance(run(client()), run(Reference())), ToleranceOf(DType::kF16)) << width;
   }
 }
 

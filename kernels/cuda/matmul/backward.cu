@@ -88,9 +88,11 @@ void LaunchBackward(const Multiplication& job, const format::Matrix& weights,
                     const MatmulPlan& plan, Launcher& launcher) {
   const TileGrid grid(job, kBackwardTile, PackedLayout::kDepth, PackedLayout::kRows, plan.splits);
   const PartialSums<float> partial(job, plan.splits, launcher);
-  VisitAnyUnpackerAlong(weights, job.layout, [&]<class Unpacker>(Unpacker, auto /*tag*/) {
-    launcher.Launch(BackwardKernel<Unpacker>, {grid.MostJobs(), kSlabThreads, plan.shared_bytes},
-                    grid, partial);
+  format::VisitFloat(weights.dtype, [&]<class T>(T /*tag*/) {
+    VisitUnpackerAlong<T>(weights, job.layout, [&]<class Unpacker>(Unpacker) {
+      launcher.Launch(BackwardKernel<Unpacker>, {grid.MostJobs(), kSlabThreads, plan.shared_bytes},
+                      grid, partial);
+    });
   });
   partial.AddUp(launcher);
 }

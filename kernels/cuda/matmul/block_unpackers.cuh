@@ -158,7 +158,7 @@ struct Fp4Unpacker : UnpackerOf<T, 4> {
                                     uint32_t code) {
     if constexpr (kNv) {
       const uint32_t scale = decoder.ByteAt(row, col);
-      return (scale & 0x7f) == 0 ? 0 : code ^ (scale >> 4 & 8);
+      return (code ^ (scale >> 4 & 8)) & ((scale & 0x7f) == 0 ? 8 : 15);
     } else {
       return code;
     }

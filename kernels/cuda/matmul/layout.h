@@ -40,7 +40,9 @@ struct PackedLayout {
     float gain;
     // With `ordered`, set if the groups differ in size, so that the chunks are of no use.
     uint32_t uneven;
-    uint32_t unused[2];
+    // With `has_gain`, any `global_scale`, from which the values can be had exactly.
+    float global;
+    uint32_t unused;
   };
 
   // 2, 4, 8 or 16, and for two of ggml's types 6: other widths are widened. 0 if the weights cannot

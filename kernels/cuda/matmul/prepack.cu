@@ -58,9 +58,11 @@ __global__ void __launch_bounds__(kBlockThreads)
   if constexpr (std::is_same_v<Decoder, format::MicroDecoder<4>>) {
     // What a scale of 1 stands for.
     constexpr uint32_t kOne = 0x38;
-    if (layout.has_gain && GlobalThread() == 0)
-      format::StoreAligned(packed + layout.trailer_offset(),
-                           decoder.scales.Decode(kOne) * kNvfp4Gain);
+    if (layout.has_gain && GlobalThread() == 0) {
+      auto* trailer = reinterpret_cast<PackedLayout::Trailer*>(packed + layout.trailer_offset());
+      trailer->gain = decoder.scales.Decode(kOne) * kNvfp4Gain;
+      trailer->global = decoder.scales.as_mlx() ? 1 : *decoder.scales.global;
+    }
   }
   __syncthreads();
 

@@ -96,14 +96,6 @@ void VisitUnpacker(const format::Matrix& weights, const PackedLayout& layout, co
   }
 }
 
-// Calls `f(unpacker, T{})`.
-template <class F>
-void VisitAnyUnpackerAlong(const format::Matrix& weights, const PackedLayout& layout, const F& f) {
-  format::VisitFloat(weights.dtype, [&]<class T>(T tag) {
-    VisitUnpackerAlong<T>(weights, layout, [&](auto unpacker) { f(unpacker, tag); });
-  });
-}
-
 // An unpacker of the same layout that is faster in a tile of kTokens, but allows fewer sets.
 template <class Unpacker, int kTokens>
 struct Faster : std::type_identity<Unpacker> {};

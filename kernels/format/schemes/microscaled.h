@@ -55,7 +55,10 @@ struct MicroScales {
   QUANTD_HD bool as_mlx() const { return recipe == MicroRecipe::kMlx; }
 
   QUANTD_HD float Decode(uint32_t byte) const {
-    const float scale = nv ? DecodeE4M3(byte) : BitCast<float>(byte == 0 ? 1U << 22 : byte << 23);
+    return Complete(nv ? DecodeE4M3(byte) : BitCast<float>(byte == 0 ? 1U << 22 : byte << 23));
+  }
+  // From the number that a byte holds to the scale that it stands for.
+  QUANTD_HD float Complete(float scale) const {
     if (as_mlx()) return RoundAs(dtype, scale);
     if (!nv) return scale;
     return recipe == MicroRecipe::kModelOpt ? scale * *global : scale / *global;
