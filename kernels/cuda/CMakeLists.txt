@@ -2,7 +2,8 @@ set(portable_sources
   blocks.cu copy.cu dequantize.cu ggml.cu gptq/factor.cu gptq/hessian.cu gptq/solve.cu gptq/sweep.cu
   gpu.cu matmul/backward.cu matmul/dispatch.cu matmul/int8.cu matmul/narrow.cu matmul/outliers.cu
   matmul/plain.cu matmul/portable_bf16.cu matmul/portable_f16.cu matmul/portable_f32.cu
-  matmul/prepack.cu matmul/prepack_any.cu matmul/stage.cu matmul/unpack.cu nest.cu quantize.cu search.cu)
+  matmul/prepack.cu matmul/prepack_any.cu matmul/stage.cu matmul/unpack.cu nest.cu quantize.cu search.cu
+  sort_rows.cu)
 set(hopper_sources
   matmul/hopper_bf16.cu matmul/hopper_f16.cu matmul/hopper_f32.cu matmul/hopper_fp8.cu
   matmul/hopper_int8.cu matmul/tensor_map.cu)

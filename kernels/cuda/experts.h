@@ -29,4 +29,9 @@ struct ExpertsPlan {
   ops::ActivateTask activate;
 };
 
+class Launcher;
+
+// Fills the plan's places, x and groups, and reports a number that is no expert's.
+void SortRows(const ops::ExpertsTask& task, const ExpertsPlan& plan, Launcher& launcher);
+
 }  // namespace quantd::cuda

@@ -37,11 +37,13 @@ ExpertsPlan::ExpertsPlan(const Gpu& gpu, const ops::ExpertsTask& task, format::S
     layers.push_back(
         {matmul, plan, {arena.Scratch<Group>(most), arena.Scratch<int32_t>(1), most, task.stride}});
   }
+  layers[0].groups.ahead = Groups::Ahead::kWritesGroups;
   // The up layer's blocks fill the multiprocessors that the gate's last wave leaves idle.
-  layers[1].groups.independent =
+  const bool side_by_side =
       activate.gated && std::all_of(layers.begin(), layers.begin() + 2, [](const Layer& layer) {
         return layer.plan.kernel == MatmulPlan::Kernel::kHopper && !layer.plan.feed.staged;
       });
+  if (side_by_side) layers[1].groups.ahead = Groups::Ahead::kMultipliesSameX;
 }
 
 }  // namespace quantd::cuda

@@ -25,15 +25,12 @@ std::vector<Task> FeedForwardTasks(Activation activation, std::span<const Linear
                         .gated = layers.size() == 3,
                         .count = rows.count * layers[0].weights.storage.rows,
                         .dtype = rows.x_dtype};
-  const auto inner = [&] {
-    return intermediates.Scratch<uint8_t>(activate.count * SizeOf(rows.x_dtype));
-  };
   for (const Linear& layer : layers.first(layers.size() - 1)) {
-    uint8_t* y = inner();
+    auto* y = intermediates.Scratch<uint8_t>(activate.count * SizeOf(rows.x_dtype));
     tasks.emplace_back(Through(layer, {rows.count, rows.x, rows.x_dtype, y, rows.x_dtype}));
     activate.gate = std::exchange(activate.up, y);
+    activate.out = y;
   }
-  activate.out = inner();
   tasks.emplace_back(activate);
   tasks.emplace_back(
       Through(layers.back(), {rows.count, activate.out, rows.x_dtype, rows.y, rows.y_dtype}));

@@ -110,9 +110,7 @@ class Estimate {
                         ? kClusterTile + kClusterBlock * plan_.splits + kClusterWriting * tokens
                         : kHopperTile + kHopperWriting * tokens;
     if (int8_ && plan_.splits > 1) ending += kInt8Writing * tokens;
-    const double x_bytes =
-        tokens * PackedLayout::kDepth * static_cast<double>(SizeOf(plan_.feed.dtype));
-    const double step = std::max(HopperStep(), (x_bytes + WeightBytes()) / kHopperBytes);
+    const double step = std::max(HopperStep(), plan_.StageBytes() / kHopperBytes);
     const double computing = waves * steps_ * step + Cutting(step);
     return kHopperStart + Overlap(computing, Streaming(), kHopperExposed) + waves * ending;
   }
@@ -130,7 +128,7 @@ class Estimate {
     // A team waits for its own loads, unless others run meanwhile.
     const double rounds = std::ceil(blocks / Resident());
     const double waiting =
-        (kPortableAlone * step + kPortableLatency * WeightBytes() / (plan_.stages - 1)) /
+        (kPortableAlone * step + kPortableLatency * plan_.WeightBytes() / (plan_.stages - 1)) /
         plan_.teams;
     const double computing =
         (blocks * step + rounds * waiting) * steps_ + Cutting(Resident() * step + waiting);
@@ -144,10 +142,6 @@ class Estimate {
   int64_t Tiles() const { return runs_ * plan_.Tiles(task_.dense); }
   double EachMultiprocessor(int64_t blocks) const {
     return static_cast<double>(CeilDiv(blocks, gpu_.multiprocessors));
-  }
-  double WeightBytes() const {
-    return plan_.chunks *
-           (int8_ ? PackedLayout::kRows * PackedLayout::kDepth : plan_.packed.chunk_bytes());
   }
   int Resident() const { return plan_.Resident(gpu_); }
 

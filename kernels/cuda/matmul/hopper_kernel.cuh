@@ -83,7 +83,11 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
   static_assert(kTeamStages <= kSlabs);
   if (threadIdx.x == kTeams * kSlabThreads) {
     Prefetch(schedule.x_map);
-    if (grid.groups.list != nullptr) SeeEndedKernels();
+    if (grid.groups.ahead == Groups::Ahead::kWritesGroups) {
+      AwaitEarlierKernels();
+    } else if (grid.groups.list != nullptr) {
+      SeeEndedKernels();
+    }
     if (blockIdx.x < grid.Jobs())
       operands.Anticipate(job, grid.WorkOf(blockIdx.x), kAnticipatedSteps);
   } else if (warp < stages && threadIdx.x % kWarp == 0) {
@@ -99,7 +103,7 @@ __global__ void __launch_bounds__(kHopperThreads<Operands>, 1)
   __syncthreads();
   // Each thread waits as late as it can.
   const auto await = [&] {
-    if (!grid.groups.independent) AwaitEarlierKernels();
+    if (grid.groups.ahead != Groups::Ahead::kMultipliesSameX) AwaitEarlierKernels();
   };
   const uint32_t jobs = __shfl_sync(kAllLanes, grid.Jobs(), 0);
 

@@ -73,9 +73,9 @@ class Candidates {
     return packed_.usual() && packed_.words == 1 && is(Fp8{}, Int4{}, Gptq{}, Awq{});
   }
 
-  int WeightBytes() const { return int8_ ? kRows * kDepth : packed_.chunk_bytes(); }
-  int XBytes(const Feed& feed, int tokens) const {
-    return tokens * kDepth * static_cast<int>(SizeOf(feed.dtype));
+  int StageBytes(const Feed& feed, int tokens, int chunks = 1) const {
+    return MatmulPlan{.tokens = tokens, .chunks = chunks, .feed = feed, .packed = packed_}
+        .StageBytes();
   }
   bool HoldsAll(const Feed& feed, int tokens) const {
     return purpose_ != Purpose::kEveryTile && tokens / feed.terms >= dense_.m;
@@ -108,7 +108,8 @@ class Candidates {
   }
 
   void OfferBackward(const Feed& feed) {
-    const int bytes = std::max(2 * WeightBytes(), kRows / 16 * kBackwardTile * SumPitch(1) * 4);
+    const int bytes =
+        std::max(2 * packed_.chunk_bytes(), kRows / 16 * kBackwardTile * SumPitch(1) * 4);
     take_({Kernel::kBackward, kBackwardTile, 1, SplitsFor(kBackwardTile / feed.terms, kDepth, 2), 2,
            bytes, feed, packed_});
   }
@@ -138,7 +139,7 @@ class Candidates {
     for (const int tokens : kHopperTiles) {
       if (!has_tile(tokens)) continue;
       const int teams = SizeOf(feed.dtype) == 1 ? 1 : UnpackingTeams(tokens);
-      const int stage = XBytes(feed, tokens) + WeightBytes();
+      const int stage = StageBytes(feed, tokens);
       const int sums = TeamSumBytes(teams, tokens);
       // Each team has stages of its own, and at least two.
       const int room = gpu_.shared_bytes - kLead - table_bytes - sums;
@@ -168,7 +169,7 @@ class Candidates {
       for (const auto& [chunks, teams] : {std::pair(1, 1), {1, 2}, {2, 1}}) {
         if (!HasPortableTile(tokens, chunks, packed_.all_tiles, int8_, packed_.short_levels))
           continue;
-        const int stage = XBytes(feed, tokens) + chunks * WeightBytes();
+        const int stage = StageBytes(feed, tokens, chunks);
         // A third stage is worth having while as many blocks still fit on a multiprocessor.
         const int room = teams == 1 ? gpu_.shared_bytes / 3 : kPortableSharedBytes / 2;
         const int stages = std::clamp(room / stage, 2, 4);

@@ -76,6 +76,14 @@ struct MatmulPlan {
     return format::CeilDiv(dense.m, rows()) *
            format::CeilDiv(dense.n, int64_t{PackedLayout::kRows} * chunks);
   }
+  // Of one step.
+  int WeightBytes() const {
+    return chunks * (feed.dtype == DType::kI8 ? PackedLayout::kRows * PackedLayout::kDepth
+                                              : packed.chunk_bytes());
+  }
+  int StageBytes() const {
+    return WeightBytes() + tokens * PackedLayout::kDepth * static_cast<int>(SizeOf(feed.dtype));
+  }
   // How many of its blocks fit a multiprocessor.
   int Resident(const Gpu& gpu) const;
   std::string Name() const;
@@ -150,16 +158,17 @@ struct alignas(16) Group {
   int32_t number;
 };
 
-// They lie in device memory, and the host knows only how many there can be. Another kernel must
-// come between the one that writes them and the matmul.
+// They lie in device memory, and the host knows only how many there can be.
 struct Groups {
+  // What the launch ahead of the matmul does, which tells how long to wait for it.
+  enum class Ahead : uint8_t { kWritesX, kWritesGroups, kMultipliesSameX };
+
   Group* list = nullptr;
   int32_t* count = nullptr;
   int64_t most = 0;
   // From each set's packed bytes and bias to the next one's.
   int64_t stride = 0;
-  // Set if the launch ahead is another matmul of the same x, which this one need not wait for.
-  bool independent = false;
+  Ahead ahead = Ahead::kWritesX;
 };
 
 // The rows of x come in so many runs of about equal length, each with weights of its own.
