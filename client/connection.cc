@@ -244,23 +244,26 @@ std::unique_ptr<Exchange> Connection::TakeIdle(wire::Rpc rpc) {
   // Declared first, so that they are closed outside the lock.
   std::vector<std::unique_ptr<Exchange>> spent;
   const Lock lock(mutex_);
-  auto& idle = idle_[rpc];
-  if (!idle.empty() && idle.front()->age() >= kStreamLife) {
-    spent.push_back(std::move(idle.front()));
-    idle.pop_front();
+  const auto frozen = [&](const Exchange& stream) {
+    return stream.generation() != dialer_->generation();
+  };
+  const auto retire = [&](const auto& at) {
+    // A server that may be frozen gets no farewell.
+    if (frozen(**at)) (*at)->Cancel();
+    spent.push_back(std::move(*at));
+    return idle_.erase(at);
+  };
+  if (!idle_.empty() && idle_.front()->age() >= kStreamLife) retire(idle_.begin());
+  // The newest, whose thread on the server may still be awake.
+  for (auto at = idle_.end(); at != idle_.begin();) {
+    if (frozen(**--at)) {
+      at = retire(at);
+    } else if ((*at)->Carries(rpc)) {
+      std::unique_ptr<Exchange> newest = (*at)->age() < kStreamLife ? std::move(*at) : nullptr;
+      newest != nullptr ? idle_.erase(at) : retire(at);
+      return newest;
+    }
   }
-  for (; !idle.empty() && idle.back()->generation() != dialer_->generation(); idle.pop_back()) {
-    spent.push_back(std::move(idle.back()));
-  }
-  for (const auto& stream : spent) {
-    // Its server may be frozen, so it gets no farewell.
-    if (stream->generation() != dialer_->generation()) stream->Cancel();
-  }
-  if (idle.empty()) return nullptr;
-  std::unique_ptr<Exchange> newest = std::move(idle.back());
-  idle.pop_back();
-  if (newest->age() < kStreamLife) return newest;
-  spent.push_back(std::move(newest));
   return nullptr;
 }
 
@@ -271,7 +274,7 @@ absl::Status Connection::WithStream(wire::Rpc rpc, const CallOptions& call, bool
     absl::Status status = use(*exchange);
     if (kept && exchange->open()) {
       const Lock lock(mutex_);
-      idle_[rpc].push_back(std::move(exchange));
+      idle_.push_back(std::move(exchange));
     }
     return status;
   };

@@ -78,8 +78,8 @@ class Connection final : public Forkable {
   Mutex mutex_;
   std::string token_ ABSL_GUARDED_BY(mutex_);
   absl::Time token_read_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
-  // For each RPC, the most recently used last.
-  std::map<wire::Rpc, std::deque<std::unique_ptr<Exchange>>> idle_ ABSL_GUARDED_BY(mutex_);
+  // The most recently used last.
+  std::deque<std::unique_ptr<Exchange>> idle_ ABSL_GUARDED_BY(mutex_);
   // Last, since its thread asks for the token.
   Sharing sharing_;
 };

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "common/status.h"
+#include "proto/eager.h"
 #include "proto/transport.h"
 
 namespace quantd::client {
@@ -27,9 +28,9 @@ Exchange::Stream::~Stream() {
   for (bool ok = false; busy();) Next(ok, absl::InfiniteDuration());
 }
 
-const bool* Exchange::Stream::Next(bool& ok, absl::Duration time, wire::Poll poll) {
+const bool* Exchange::Stream::Next(bool& ok, absl::Duration time, bool eager) {
   void* tag = nullptr;
-  if (!wire::PollBriefly(queue, &tag, &ok, poll) &&
+  if (!(eager && wire::PollBriefly(queue, &tag, &ok)) &&
       queue.AsyncNext(&tag, &ok, wire::TimeIn(time)) != grpc::CompletionQueue::GOT_EVENT) {
     return nullptr;
   }
@@ -66,6 +67,10 @@ Exchange::~Exchange() {
 
 absl::Duration Exchange::age() const { return absl::Now() - opened_; }
 
+bool Exchange::Carries(wire::Rpc rpc) const {
+  return rpc == rpc_ || (rpc == MatmulOp::kRpc && rpc_ == ApplyOp::kRpc);
+}
+
 absl::StatusOr<Outcome> Exchange::Run(Segment& segment, Payload& payload, const CallOptions& call,
                                       bool last) {
   if (finished_) return absl::UnavailableError("the stream has ended");
@@ -96,9 +101,8 @@ absl::StatusOr<bool> Exchange::Pump(Sender& sender, Receiver& receiver, Payload&
   while (stream_->busy()) {
     if (call.tick) call.tick();
     bool ok = false;
-    const wire::Poll poll =
-        !last && sender.finished() ? wire::PollFor(sender.shares_parts()) : wire::Poll();
-    const bool* side = stream_->Next(ok, std::min(deadline - absl::Now(), kGrace), poll);
+    const bool eager = !last && sender.finished();
+    const bool* side = stream_->Next(ok, std::min(deadline - absl::Now(), kGrace), eager);
     if (side == nullptr && cancelled_) return true;
     if (side == nullptr && absl::Now() >= deadline) {
       return absl::DeadlineExceededError("Deadline Exceeded");

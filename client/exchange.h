@@ -10,7 +10,6 @@
 #include "client/channel.h"
 #include "client/transfer.h"
 #include "client/watch.h"
-#include "proto/eager.h"
 
 namespace quantd::client {
 
@@ -37,6 +36,8 @@ class Exchange {
 
   bool open() const { return !finished_ && !cancelled_; }
   absl::Duration age() const;
+  // An Apply stream takes matmuls too.
+  bool Carries(wire::Rpc rpc) const;
   int64_t generation() const { return channel_->generation; }
 
  private:
@@ -47,7 +48,7 @@ class Exchange {
     ~Stream();
     bool busy() const { return reading || writing || finishing; }
     // An operation's tag is the flag that says that it is outstanding. Null if none ends in time.
-    const bool* Next(bool& ok, absl::Duration time, wire::Poll poll = {});
+    const bool* Next(bool& ok, absl::Duration time, bool eager = false);
 
     grpc::CompletionQueue queue;
     grpc::ClientContext context;

@@ -31,9 +31,7 @@ int64_t Reach(Stretch& stretch, int64_t done) {
 }  // namespace
 
 Sender::Sender(wire::Rpc rpc, Segment& segment, Payload& payload)
-    : payload_(payload),
-      cursors_(CursorsFor(segment.inputs, segment.request)),
-      shares_parts_(!segment.request.shared.empty()) {
+    : payload_(payload), cursors_(CursorsFor(segment.inputs, segment.request)) {
   for (const Cursor& cursor : cursors_) total_ += cursor.stretch->bytes;
   left_ = total_;
   writer_.AddFields(wire::Serialize(rpc, segment.request));

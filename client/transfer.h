@@ -26,7 +26,6 @@ class Sender {
   Sender(wire::Rpc rpc, Segment& segment, Payload& payload);
 
   bool finished() const { return writer_.empty() && left_ == 0; }
-  bool shares_parts() const { return shares_parts_; }
   absl::StatusOr<grpc::ByteBuffer> NextMessage();
 
  private:
@@ -34,7 +33,6 @@ class Sender {
 
   Payload& payload_;
   std::vector<Cursor> cursors_;
-  bool shares_parts_;
   int64_t total_ = 0;
   int64_t left_ = 0;
   wire::FrameWriter writer_;

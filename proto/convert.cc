@@ -328,7 +328,11 @@ std::string SerializeAs(const Request& request) {
   } else if (const auto* put = std::get_if<PutWeightsOp>(&request.op)) {
     if constexpr (requires { message.put(); }) ToProto(*put, *message.mutable_put());
   } else if constexpr (requires { message.put_block(); }) {
-    ToProto(std::get<PutBlockOp>(request.op), *message.mutable_put_block());
+    if (const auto* matmul = std::get_if<ResidentMatmulOp>(&request.op)) {
+      ToProto(*matmul, *message.mutable_matmul());
+    } else {
+      ToProto(std::get<PutBlockOp>(request.op), *message.mutable_put_block());
+    }
   }
   WriteOptions(request, *message.mutable_options());
   return message.SerializeAsString();
@@ -359,6 +363,8 @@ std::optional<Request> ParseAs(const std::string& envelope) {
   if constexpr (requires { message.put_block(); }) {
     Require(!message.has_put_block() || !request, "put_block is set beside header or put");
     if (message.has_put_block()) request = RequestOf(message.put_block());
+    Require(!message.has_matmul() || !request, "matmul is set beside header, put or put_block");
+    if (message.has_matmul()) request = RequestOf(message.matmul());
   }
   return WithOptions(std::move(request), message.has_options(), message.options());
 }

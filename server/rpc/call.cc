@@ -58,8 +58,7 @@ absl::Status Call::Loop() {
     // A caller that keeps its stream usually follows one operation with the next.
     const bool kept = rpc_ == MatmulOp::kRpc || rpc_ == ApplyOp::kRpc || operations_ > 1;
     const bool eager = kept && session.idle() && patience_.waited() < absl::Microseconds(100);
-    stream_.Wait(std::min(session.deadline(), until),
-                 eager ? wire::PollFor(session.shares_parts()) : wire::Poll());
+    stream_.Wait(std::min(session.deadline(), until), eager);
   }
   return absl::CancelledError("the call was cancelled");
 }

@@ -32,7 +32,6 @@ absl::Status Session::Start(const Request& request) {
   deadline_ = caller.deadline;
   running_ = wire::RpcFor(request);
   announced_ = false;
-  shares_parts_ = !request.shared.empty();
   QUANTD_ASSIGN_OR_RETURN(execution_, engine_.Start(request, std::move(caller), kept_));
   stray_ = execution_ != nullptr ? Stray::kTooLate : Stray::kIgnored;
   if (execution_ == nullptr) outbox_.AddWeightsMissing();

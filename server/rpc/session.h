@@ -40,8 +40,6 @@ class Session {
   bool holds_memory() const {
     return kept_ != nullptr || (execution_ != nullptr && execution_->holds_memory());
   }
-  // Of the latest operation.
-  bool shares_parts() const { return shares_parts_; }
   // Of the operation under way.
   Clock::time_point deadline() const { return idle() ? Clock::time_point::max() : deadline_; }
 
@@ -67,7 +65,6 @@ class Session {
   Stray stray_ = Stray::kTooEarly;
   bool announced_ = false;
   bool needs_input_ = false;
-  bool shares_parts_ = false;
 };
 
 }  // namespace quantd::server

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "common/status.h"
+#include "proto/eager.h"
 #include "proto/transport.h"
 
 namespace quantd::server {
@@ -56,11 +57,11 @@ Clock::time_point Stream::deadline() const {
   return After(Clock::now(), absl::FromChrono(context_.deadline()) - absl::Now());
 }
 
-void Stream::Wait(Clock::time_point until, wire::Poll poll) {
+void Stream::Wait(Clock::time_point until, bool eager) {
   void* tag = nullptr;
   bool ok = false;
   const gpr_timespec limit = wire::TimeIn(absl::FromChrono(until - Clock::now()));
-  if (!wire::PollBriefly(queue_, &tag, &ok, poll) &&
+  if (!(eager && wire::PollBriefly(queue_, &tag, &ok)) &&
       queue_.AsyncNext(&tag, &ok, limit) != grpc::CompletionQueue::GOT_EVENT) {
     return;
   }

@@ -12,7 +12,6 @@
 #include <memory>
 #include <optional>
 
-#include "proto/eager.h"
 #include "server/engine/execution.h"
 
 namespace quantd::server {
@@ -55,8 +54,8 @@ class Stream {
   int64_t progress() const { return progress_; }
 
   // Blocks until any of the above may have changed, or until the time given.
-  // It polls first where that is likely to be within microseconds.
-  void Wait(Clock::time_point until = Clock::time_point::max(), wire::Poll poll = {});
+  // If `eager`, it polls first.
+  void Wait(Clock::time_point until = Clock::time_point::max(), bool eager = false);
 
   // Sends the status and waits for the call's end. Returns the code that the client saw.
   // `meanwhile` is called before each wait, and says until when.

@@ -101,27 +101,27 @@ class Author {
                         {Dimension(), shape.size() == 2 ? shape[info.transpose ? 1 : 0] : 0}};
     };
     const int kind = input_.ConsumeIntegralInRange(0, 2);
+    const bool resident = rpc == ApplyOp::kRpc || rpc == MatmulOp::kRpc;
     Request request;
     absl::StatusOr<Signature> signature;
     if (rpc == ApplyOp::kRpc && kind == 0) {
       const PutBlockOp put{putting_ = Block(weights)};
       request.op = put;
       signature = Checked([&] { return ops::WireSignature(put); });
-    } else if (rpc == ApplyOp::kRpc && kind == 2) {
+    } else if (rpc == ApplyOp::kRpc && kind == 2 && input_.ConsumeBool()) {
       const ApplyOp apply{handle_,
                           static_cast<ApplyOp::Action>(input_.ConsumeIntegralInRange(1, 4)),
                           input_.ConsumeIntegralInRange(0, 6), rows_for(resident_.layers[0]),
                           input_.ConsumeIntegralInRange(0, 3)};
       request.op = apply;
       signature = Checked([&] { return ops::Describe(resident_, apply).signature(); });
-    } else if (rpc == PutWeightsOp::kRpc || rpc == ApplyOp::kRpc ||
-               (rpc == MatmulOp::kRpc && kind == 1)) {
+    } else if (rpc == PutWeightsOp::kRpc || (resident && kind == 1)) {
       putting_ = {{weights}};
       const PutWeightsOp put{weights, input_.ConsumeBool(), input_.ConsumeBool(),
                              MethodFor(weights.quantized)};
       request.op = put;
       signature = Checked([&] { return ops::WireSignature(put); });
-    } else if (rpc == MatmulOp::kRpc && kind == 2) {
+    } else if (resident && kind == 2) {
       const ResidentMatmulOp matmul{.handle = handle_,
                                     .x = rows_for(resident_.layers[0]),
                                     .report_missing = input_.ConsumeBool()};

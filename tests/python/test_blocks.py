@@ -7,7 +7,7 @@ import grpc
 import numpy as np
 import pytest
 from arrays import normal
-from programs import Server
+from programs import Server, eventually
 
 import quantd
 from quantd._schema import message_class
@@ -252,3 +252,17 @@ def test_coroutines_run_blocks(server, client):
             return await remote.run_block([block, block], x)
 
     assert error(asyncio.run(main()), 2 * through(client, layers, biases, "relu", x)) < 2e-6
+
+
+def test_a_matmul_between_runs_shares_their_stream_and_survives_a_miss():
+    with Server() as server, quantd.Client(server.address) as client:
+        layers, biases = network(client)
+        block, weights = client.put_block(layers[:2]), client.put_weights(layers[0])
+        x = random(3, 64)
+        expected = client.run_block(block, x)[0] + biases[0]
+        for _ in range(2):
+            assert error(client.matmul(weights, x, bias=biases[0]), expected) < 1e-6
+            assert client.drop_weights(weights)
+        assert server.total('quantd_open_calls{rpc="QuantizedMatmul"') == (not client.native)
+        matmuls = 'quantd_operations_total{device="cpu",rpc="QuantizedMatmul"'
+        eventually(lambda: server.total(matmuls) == 2)
