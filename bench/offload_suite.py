@@ -3,7 +3,6 @@
 
 import argparse
 import copy
-import functools
 import json
 import statistics
 import time
@@ -20,6 +19,7 @@ import quantd
 from quantd.torch import RemoteLinear, offload
 
 SCHEME = "int4"
+CORES = torch.get_num_threads()
 RESIDENT = (
     *("int4", "affine", "nf4", "mxfp4", "nvfp4", "q4_0", "q4_k"),
     *("affine:bits=8", "fp8", "w8", "int8", "blockwise8", "mxfp8", "q8_0"),
@@ -56,26 +56,40 @@ def llama(hidden: int, inner: int, layers: int) -> Any:
     )
 
 
-def decode(client: quantd.Client) -> list[Any]:
-    local, token = llama(4096, 14336, 2), torch.zeros(1, 1, dtype=torch.long)
-    remote, cores = offload(copy.deepcopy(local), client, SCHEME), torch.get_num_threads()
+def on(threads: int, call: Callable[[], Any]) -> Callable[[], Any]:
+    """The same call, with so many of PyTorch's threads."""
 
-    def run(model: Any, threads: int) -> None:
+    def run() -> None:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
-        model(token)
+        call()
 
+    return run
+
+
+def hollow(model: Any) -> Any:
+    """A copy in which all that could be offloaded takes no time."""
+    model = copy.deepcopy(model)
+    for layer in model.layers:
+        linear = [one for one in layer.self_attn.children() if isinstance(one, torch.nn.Linear)]
+        for module in (*linear, layer.mlp):
+            width = getattr(module, "out_features", model.config.hidden_size)
+            y = torch.zeros(1, 1, width, dtype=model.dtype)
+            module.forward = lambda _x, y=y: y
+    return model
+
+
+def decode(client: quantd.Client) -> list[Any]:
+    local, token = llama(4096, 14336, 2), torch.zeros(1, 1, dtype=torch.long)
+    remote, rest = offload(copy.deepcopy(local), client, SCHEME), hollow(local)
     works = {
-        cores: "One token through two of Llama-8B's layers",
-        1: "The same, on one PyTorch thread",
+        "One token through two of Llama-8B's layers": on(CORES, lambda: remote(token)),
+        "The same, on one PyTorch thread": on(1, lambda: remote(token)),
+        "What stays in PyTorch of that, with no calls": on(1, lambda: rest(token)),
     }
-    theirs = functools.partial(run, local, cores)
-    return [
-        compare(
-            work, f"local bf16 on {cores} threads", functools.partial(run, remote, threads), theirs
-        )
-        for threads, work in works.items()
-    ]
+    theirs = on(CORES, lambda: local(token))
+    baseline = f"local bf16 on {CORES} threads"
+    return [compare(work, baseline, ours, theirs) for work, ours in works.items()]
 
 
 def network(client: quantd.Client, wire: list[str]) -> list[Any]:
@@ -107,11 +121,18 @@ def residence(client: quantd.Client, scheme: str) -> float:
     return taken / sum(int(part.nbytes) for part in quantized.parts.values())
 
 
-def backward(client: quantd.Client) -> Any:
+def backward(client: quantd.Client) -> list[Any]:
     layer = RemoteLinear(client, SCHEME, torch.randn(14336, 4096, dtype=torch.bfloat16))
     x = torch.randn(16, 4096, dtype=torch.bfloat16, requires_grad=True)
-    work = "`RemoteLinear` of 14336×4096, 16 rows, forward and backward"
-    return compare(work, "forward", lambda: layer(x).sum().backward(), lambda: layer(x))
+    works = {
+        "`RemoteLinear` of 14336×4096, 16 rows, forward and backward": CORES,
+        "The same, on one PyTorch thread": 1,
+    }
+    both, forward = lambda: layer(x).sum().backward(), lambda: layer(x)
+    return [
+        compare(work, "forward", on(threads, both), on(threads, forward))
+        for work, threads in works.items()
+    ]
 
 
 def main() -> None:
@@ -130,7 +151,7 @@ def main() -> None:
     ):
         sizes = {scheme: residence(client, scheme) for scheme in RESIDENT}
         print(sizes)
-        records = [*network(client, [wire, bare, address]), *decode(client), backward(client)]
+        records = [*network(client, [wire, bare, address]), *decode(client), *backward(client)]
     if arguments.json:
         results = {"offload": records, "residence": sizes}
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
