@@ -244,26 +244,26 @@ std::unique_ptr<Exchange> Connection::TakeIdle(wire::Rpc rpc) {
   // Declared first, so that they are closed outside the lock.
   std::vector<std::unique_ptr<Exchange>> spent;
   const Lock lock(mutex_);
-  const auto frozen = [&](const Exchange& stream) {
-    return stream.generation() != dialer_->generation();
-  };
-  const auto retire = [&](const auto& at) {
-    // A server that may be frozen gets no farewell.
-    if (frozen(**at)) (*at)->Cancel();
-    spent.push_back(std::move(*at));
-    return idle_.erase(at);
-  };
-  if (!idle_.empty() && idle_.front()->age() >= kStreamLife) retire(idle_.begin());
-  // The newest, whose thread on the server may still be awake.
-  for (auto at = idle_.end(); at != idle_.begin();) {
-    if (frozen(**--at)) {
-      at = retire(at);
-    } else if ((*at)->Carries(rpc)) {
-      std::unique_ptr<Exchange> newest = (*at)->age() < kStreamLife ? std::move(*at) : nullptr;
-      newest != nullptr ? idle_.erase(at) : retire(at);
-      return newest;
-    }
+  if (!idle_.empty() && idle_.front()->age() >= kStreamLife) {
+    spent.push_back(std::move(idle_.front()));
+    idle_.pop_front();
   }
+  // The newest, whose thread on the server may still be awake.
+  std::unique_ptr<Exchange> newest;
+  for (auto at = idle_.end(); newest == nullptr && at != idle_.begin();) {
+    if ((*--at)->generation() != dialer_->generation()) {
+      spent.push_back(std::move(*at));
+    } else if ((*at)->Carries(rpc)) {
+      newest = std::move(*at);
+    }
+    if (*at == nullptr) at = idle_.erase(at);
+  }
+  for (const auto& stream : spent) {
+    // Its server may be frozen, so it gets no farewell.
+    if (stream->generation() != dialer_->generation()) stream->Cancel();
+  }
+  if (newest == nullptr || newest->age() < kStreamLife) return newest;
+  spent.push_back(std::move(newest));
   return nullptr;
 }
 

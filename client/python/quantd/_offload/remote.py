@@ -104,6 +104,6 @@ class Blocks(Shared):
 def is_recorded(*tensors: torch.Tensor) -> bool:
     """Whether PyTorch has to see what becomes of them: for gradients, tangents or a trace."""
     for one in tensors:
-        if one.requires_grad and torch.is_grad_enabled() or unpack_dual(one).tangent is not None:
+        if (one.requires_grad and torch.is_grad_enabled()) or unpack_dual(one).tangent is not None:
             return True
     return bool(torch.jit.is_tracing())
