@@ -105,14 +105,13 @@ __global__ void __launch_bounds__(kSlabThreads)
 cudaError_t Unpack(const ops::DequantizeTask& task, const Context& context) {
   const auto [weights, transpose, bytes, first] =
       task.packed.value_or(ops::DequantizeTask::Packed());
-  ValueRun run{first, task.in.storage.elements(), weights.storage.cols, task.values};
   const Multiplication job = Over(weights, bytes, PackedLayoutOf(weights, transpose));
-  if (const auto* nvfp4 = std::get_if<Nvfp4>(&weights.scheme)) {
-    run.scales = {.nv = true,
-                  .recipe = nvfp4->recipe,
-                  .dtype = weights.dtype,
-                  .global = const_cast<float*>(&job.trailer()->global)};
-  }
+  const auto* nvfp4 = std::get_if<Nvfp4>(&weights.scheme);
+  const format::MicroScales scales{.nv = true,
+                                   .recipe = nvfp4 != nullptr ? nvfp4->recipe : MicroRecipe::kMlx,
+                                   .dtype = weights.dtype,
+                                   .global = const_cast<float*>(&job.trailer()->global)};
+  const ValueRun run{first, task.in.storage.elements(), weights.storage.cols, task.values, scales};
   const int64_t along = transpose ? job.layout.steps : job.layout.blocks;
   const int64_t band_values = PackedLayout::kRows * run.cols;
   const int64_t begin = run.first / band_values * along;
