@@ -29,24 +29,27 @@ def _reachable(device: Any, home: Any) -> bool:
 
 
 class Outputs:
-    """`given` has the caller's arrays by name, or is None. New ones go on `device`."""
+    """`given` has the caller's arrays by name, or is None. New ones go on `device`.
+
+    `home` is as in `Buffer.of`.
+    """
 
     def __init__(
         self, given: Mapping[str, Array] | None, inputs: Iterable[Buffer], device: Any, home: Any
     ) -> None:
-        self._given, self._inputs, self._device, self._gpu = given, inputs, device, home
+        self._given, self._inputs, self._device, self._home = given, inputs, device, home
         self.buffers: dict[str, Buffer] = {}
 
     def add(self, name: str, dtype: str, shape: Shape, is_part: bool = False) -> Buffer:
         if name in self.buffers:
             return self.buffers[name]
         if self._given is None:
-            buffer = Buffer.empty(dtype, shape, self._gpu)
+            buffer = Buffer.empty(dtype, shape, self._home)
         else:
             role = f"out['{name}']" if is_part else "out"
             if name not in self._given:
                 raise InvalidArgumentError(f"out has no part '{name}'")
-            buffer = _writable(self._given[name], role, self._gpu)
+            buffer = _writable(self._given[name], role, self._home)
             check_part(buffer, role, name, dtype, shape)
             if buffer.dtype == dtype and buffer.shape != shape:
                 raise InvalidArgumentError(
@@ -63,7 +66,7 @@ class Outputs:
         if self._given is None:
             return buffer.to_array(self._device)
         array = self._given[name]
-        if not _reachable(device_of(array), self._gpu):
+        if not _reachable(device_of(array), self._home):
             with sys.modules["torch"].inference_mode():
                 array.copy_(buffer.to_array("cpu"))
         return array
