@@ -3,6 +3,7 @@
 
 import argparse
 import copy
+import dataclasses
 import json
 import statistics
 import time
@@ -21,7 +22,7 @@ from quantd.torch import RemoteLinear, offload
 SCHEME = "int4"
 CORES = torch.get_num_threads()
 RESIDENT = (
-    *("int4", "affine", "nf4", "mxfp4", "nvfp4", "q4_0", "q4_k"),
+    *("int4", "int4:g_idx=true", "affine", "nf4", "mxfp4", "nvfp4", "q4_0", "q4_k"),
     *("affine:bits=8", "fp8", "w8", "int8", "blockwise8", "mxfp8", "q8_0"),
 )
 
@@ -114,7 +115,11 @@ def network(client: quantd.Client, wire: list[str]) -> list[Any]:
 
 def residence(client: quantd.Client, scheme: str) -> float:
     """The device's bytes for each byte of a 4096×4096 layer's parts."""
-    quantized = client.quantize(torch.randn(4096, 4096).half().numpy(), scheme)
+    written = scheme.removesuffix(":g_idx=true")
+    quantized = client.quantize(torch.randn(4096, 4096).half().numpy(), written)
+    if written != scheme:
+        parts = quantized.parts | {"g_idx": (torch.randperm(4096).int() // 128).numpy()}
+        quantized = dataclasses.replace(quantized, scheme=scheme, parts=parts)
     before = client.info().devices[0]["weights_used_bytes"]
     client.put_weights(quantized)
     taken: float = client.info().devices[0]["weights_used_bytes"] - before

@@ -6,6 +6,7 @@ namespace quantd::cuda {
 
 int64_t ScratchBytes(const ops::MatmulTask& task, const MatmulPlan& plan) {
   format::DryPasses passes;
+  SortedSums(task, plan, passes);
   if (ops::IsInt8Layer(task)) {
     const Int8Scratch scratch(task, passes);
     if (task.dense.x_dtype != DType::kI8) ops::HalvesOf(task, passes);
@@ -25,9 +26,7 @@ int64_t Sizer::PackedBytes(const format::Matrix& weights, bool transpose) const 
 }
 
 bool Sizer::PacksWhole(const format::Matrix& weights, bool transpose) const {
-  const PackedLayout layout = PackedLayoutOf(weights, transpose);
-  // Only the device knows whether an order is of use.
-  return layout.bits != 0 && !layout.ordered;
+  return PackedLayoutOf(weights, transpose).bits != 0;
 }
 
 int64_t Sizer::ScratchBytes(const ops::Task& task) const {

@@ -112,11 +112,62 @@ TEST_P(LayerTest, Nvfp4KeepsEveryFiniteScaleAndTheSignsOfZeros) {
   }
 }
 
+TEST_P(LayerTest, InputsMayBelongToAnyGroup) {
+  for (const auto& [spec, group, k] : {std::tuple("int4:g_idx=true", 128, 421),
+                                       {"int4:group=16,symmetric=false,g_idx=true", 16, 128},
+                                       {"int4:group=-1,g_idx=true", 200, 200},
+                                       {"gptq:group=96,g_idx=true", 96, 416},
+                                       {"gptq:group=64,version=2,g_idx=true", 64, 4160}}) {
+    std::vector<int32_t> even(k);
+    for (int32_t i = 0; i < k; ++i) even[i] = i / group;
+    std::ranges::shuffle(even, random_);
+    std::vector<int32_t> one_moved = even;
+    *std::ranges::max_element(one_moved) = 0;
+    for (const auto& groups : {even, one_moved, std::vector(k, (k - 1) / group)}) {
+      for (const DType dtype : kFloatTypes) {
+        SCOPED_TRACE(testing::Message() << spec << ' ' << Name(dtype) << ' ' << (groups == even));
+        QuantizedTensor tensor = RandomQuantized({Spec(spec), {dtype, {136, k}}}, random_);
+        std::ranges::copy(AsBytes(groups), tensor.parts.at("g_idx").begin());
+        const Tensor dense = Must(Reference().Dequantize(tensor));
+        const Weights weights = Must(client().PutWeights(tensor));
+        EXPECT_TRUE(SameBytes(Must(client().DequantizeLayer(weights)).data, dense.data));
+        for (const int64_t m : {1, 70}) {
+          const Tensor x = Gaussian(dtype, {m, k}, random_);
+          const Tensor gradient = Gaussian(dtype, {m, 136}, random_);
+          EXPECT_TRUE(IsProduct(Must(client().MatmulLayer(weights, x)), x, dense));
+          EXPECT_TRUE(IsProduct(Must(client().MatmulLayer(weights, gradient, {.backward = true})),
+                                gradient, dense, {.transpose = false}));
+        }
+        EXPECT_TRUE(Must(client().DropWeights(weights)));
+      }
+    }
+  }
+}
+
+TEST_P(LayerTest, ATallLayerWithAnOrderMultipliesBack) {
+  QuantizedTensor tensor =
+      RandomQuantized({Spec("gptq:group=32,g_idx=true"), {DType::kBF16, {2056, 72}}}, random_);
+  std::vector<int32_t> groups(72);
+  for (int32_t i = 0; i < 72; ++i) groups[i] = (71 - i) / 32;
+  for (const int32_t last : {0, 2}) {
+    groups.back() = last;
+    std::ranges::copy(AsBytes(groups), tensor.parts.at("g_idx").begin());
+    const Weights weights = Must(client().PutWeights(tensor));
+    for (const DType dtype : kFloatTypes) {
+      const Tensor gradient = Gaussian(dtype, {5, 2056}, random_);
+      EXPECT_TRUE(IsProduct(Must(client().MatmulLayer(weights, gradient, {.backward = true})),
+                            gradient, Must(Reference().Dequantize(tensor)), {.transpose = false}));
+    }
+  }
+}
+
 TEST_P(LayerTest, WeightsAreHeldOnce) {
   const auto used = [&] { return Must(client().GetInfo()).devices.at(0).weights_used_bytes; };
   const Tensor values = Gaussian(DType::kBF16, {512, 2048}, random_);
-  const auto check = [&](const char* spec, bool transpose) {
-    const QuantizedTensor tensor = Must(client().Quantize(values, Spec(spec)));
+  const auto check = [&](const std::string& spec, bool transpose) {
+    const QuantizedTensor tensor = spec.ends_with("g_idx=true")
+                                       ? RandomQuantized({Spec(spec), values.info}, random_)
+                                       : Must(client().Quantize(values, Spec(spec)));
     int64_t bytes = 0;
     for (const auto& [name, part] : tensor.parts) bytes += std::ssize(part);
     const int64_t before = used();
@@ -124,8 +175,8 @@ TEST_P(LayerTest, WeightsAreHeldOnce) {
     EXPECT_LE(used() - before, bytes + bytes / 10) << spec << ' ' << transpose;
     EXPECT_TRUE(Must(client().DropWeights(weights)));
   };
-  for (const char* spec :
-       {"int4", "affine", "nf4", "nvfp4", "q4_k", "fp8", "w8", "int8", "blockwise8"})
+  for (const char* spec : {"int4", "affine", "nf4", "nvfp4", "q4_k", "fp8", "w8", "int8",
+                           "blockwise8", "int4:g_idx=true", "gptq:g_idx=true"})
     check(spec, true);
   for (const char* spec : {"int4", "affine", "nf4", "affine:bits=8"}) check(spec, false);
 }

@@ -83,10 +83,11 @@ void LaunchPortable(const Multiplication& job, const format::Matrix& weights,
 struct PlainScope {
   // If set, none unless this is nonzero.
   const uint32_t* only_if = nullptr;
-  // With groups, only those of this number. `weights` are theirs.
+  // With groups, only those of this number.
   int number = 0;
 };
 // Its x is the caller's. With `row_gains`, those are the scales by which it quantizes x to FP8.
+// With an ordered layout it reads that and not the parts, and a backward product is in its order.
 void LaunchPlain(const Multiplication& job, const format::Matrix& weights, bool transpose,
                  int splits, const PlainScope& scope, Launcher& launcher);
 

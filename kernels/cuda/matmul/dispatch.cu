@@ -1,13 +1,18 @@
 // Sends a matmul to its plan's kernels.
 #include "kernels/cuda/matmul/common.cuh"
+#include "kernels/cuda/matmul/scratch.h"
 
 namespace quantd::cuda {
 namespace {
 
-format::Matrix SetOf(format::Matrix weights, int64_t offset) {
-  for (void*& part : weights.storage.parts) part = format::At(static_cast<uint8_t*>(part), offset);
-  return weights;
-}
+// A ForEach body that takes each sum of a backward product to its own column.
+struct Unsort {
+  const float* sums;
+  const int32_t* order;
+  ops::Dense dense;
+
+  __device__ void operator()(int64_t i) const { dense(i / dense.n, order[i % dense.n], sums[i]); }
+};
 
 void LaunchPacked(const Multiplication& job, const format::Matrix& weights, const MatmulPlan& plan,
                   Launcher& launcher) {
@@ -41,11 +46,14 @@ void Multiply(const ops::MatmulTask& task, const MatmulPlan& plan, const Groups&
     // Only the device knows whether that was right.
     scope.only_if = &job.trailer()->uneven;
   }
-  const Multiplication plain{
-      .dense = task.dense, .row_gains = task.fp8_rows ? job.row_gains : nullptr, .groups = groups};
+  const Multiplication plain{.dense = task.dense,
+                             .packed = job.packed,
+                             .layout = layout,
+                             .row_gains = task.fp8_rows ? job.row_gains : nullptr,
+                             .groups = groups};
   for (; scope.number < sets; ++scope.number) {
-    LaunchPlain(plain, SetOf(task.weights, scope.number * groups.stride), task.transpose,
-                layout.ordered ? 1 : plan.splits, scope, launcher);
+    LaunchPlain(plain, task.weights, task.transpose, layout.ordered ? 1 : plan.splits, scope,
+                launcher);
   }
 }
 
@@ -53,7 +61,19 @@ cudaError_t Run(const ops::MatmulTask& task, const MatmulPlan& plan, const Conte
                 Phase phase) {
   if (ops::IsInt8Layer(task)) return RunInt8(task, plan, context);
   Launcher launcher(context);
-  Multiply(task, plan, {}, 1, launcher, phase);
+  float* sums = SortedSums(task, plan, launcher);
+  if (sums == nullptr) {
+    Multiply(task, plan, {}, 1, launcher, phase);
+    return launcher.error();
+  }
+  ops::MatmulTask sorted = task;
+  sorted.dense.y = sums;
+  sorted.dense.y_dtype = DType::kF32;
+  sorted.dense.bias = nullptr;
+  Multiply(sorted, plan, {}, 1, launcher, phase);
+  const int32_t* order = plan.packed.order(static_cast<const uint8_t*>(task.packed));
+  if (phase != Phase::kStaging)
+    launcher.ForEach(task.dense.m * task.dense.n, Unsort{sums, order, task.dense});
   return launcher.error();
 }
 

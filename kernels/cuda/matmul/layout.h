@@ -34,11 +34,12 @@ struct PackedLayout {
     kValues,
   };
 
-  // What follows the chunks. After it come any table, ranges and order.
+  // What follows the chunks. After it come any table, ranges, order and homes.
   struct Trailer {
     // With `has_gain`, what the sums are multiplied by.
     float gain;
-    // With `ordered`, set if the groups differ in size, so that the chunks are of no use.
+    // With `ordered`, set if the groups differ in size, so that codes lie beside other groups'
+    // sets.
     uint32_t uneven;
     // With `has_gain`, any `global_scale`, from which the values can be had exactly.
     float global;
@@ -62,7 +63,7 @@ struct PackedLayout {
   bool has_gain = false;
   // Whether each output's largest magnitude is kept, with which bf16 can be scaled to fit f16.
   bool has_ranges = false;
-  // Whether the inputs are sorted by `g_idx`. The order has each one's column, or -1.
+  // Whether the codes' inputs are sorted by `g_idx`. The sets lie as they would without it.
   bool ordered = false;
   // Whether f32 weights have levels that are exact in bf16, and one set for each 32 inputs or more.
   bool short_levels = false;
@@ -87,8 +88,16 @@ struct PackedLayout {
   QUANTD_HD int64_t order_offset() const {
     return ranges_offset() + (has_ranges ? 4 * blocks * kRows : 0);
   }
+  // Each position's column, or -1.
+  QUANTD_HD const int32_t* order(const uint8_t* packed) const {
+    return reinterpret_cast<const int32_t*>(packed + order_offset());
+  }
+  // For each position, one that has its group's set.
+  QUANTD_HD const int32_t* homes(const uint8_t* packed) const {
+    return order(packed) + steps * kDepth;
+  }
   int64_t bytes() const {
-    return bits == 0 ? 0 : order_offset() + (ordered ? 4 * steps * kDepth : 0);
+    return bits == 0 ? 0 : order_offset() + (ordered ? 2 * 4 * steps * kDepth : 0);
   }
 };
 

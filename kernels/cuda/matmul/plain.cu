@@ -1,6 +1,6 @@
-// The matmul for weights that are not packed: plain multiply-adds in f32, through any decoder.
+// The matmul for weights that no other kernel reads: multiply-adds in f32, through any decoder.
 #include "kernels/cuda/matmul/epilogue.cuh"
-#include "kernels/cuda/octet.cuh"
+#include "kernels/cuda/matmul/sorted.cuh"
 #include "kernels/format/visit.h"
 #include "kernels/ops/fp8_rows.h"
 
@@ -14,7 +14,7 @@ using Four = format::Vector<float, 4>;
 
 // What is the same for every decoder is compiled once.
 __device__ __noinline__ void StageRows(const Multiplication& job, const BlockWork& work, int64_t k,
-                                       Tile& tile) {
+                                       const int32_t* order, Tile& tile) {
   const ops::Dense& dense = job.dense;
 #pragma unroll 4
   for (int i = threadIdx.x; i < kPlainTile * kDepth; i += kBlockThreads) {
@@ -22,7 +22,8 @@ __device__ __noinline__ void StageRows(const Multiplication& job, const BlockWor
     const int64_t col = k + i % kDepth;
     float x = 0;
     if (i / kDepth < work.rows && col < dense.k) {
-      x = format::LoadAs(dense.x_dtype, dense.x, row * dense.k + col);
+      x = format::LoadAs(dense.x_dtype, dense.x,
+                         row * dense.k + (order != nullptr ? order[col] : col));
       if (job.row_gains != nullptr)
         x = format::DecodeE4M3(ops::Fp8Row{job.row_gains[row]}.Encode(x));
     }
@@ -33,8 +34,8 @@ __device__ __noinline__ void StageRows(const Multiplication& job, const BlockWor
 // Each thread keeps 4x4 sums. With `across`, the weights' rows run along N.
 template <class T, class Decoder>
 __global__ void __launch_bounds__(kBlockThreads)
-    PlainKernel(const Decoder decoder, bool across, const TileGrid grid, const PlainScope scope,
-                const __grid_constant__ PartialSums<float> partial) {
+    PlainKernel(const Decoder decoder, bool across, const int32_t* order, const TileGrid grid,
+                const PlainScope scope, const __grid_constant__ PartialSums<float> partial) {
   __shared__ alignas(16) Tile x_tile;
   __shared__ alignas(16) Tile w_tile;
   const ops::Dense& dense = partial.job.dense;
@@ -61,7 +62,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         w_tile[stage_k + (across ? 0 : i)][stage_n + (across ? i : 0)] = w[i];
-      StageRows(partial.job, work, k, x_tile);
+      StageRows(partial.job, work, k, order, x_tile);
       __syncthreads();
       if (thread / 16 * 4 >= work.rows) continue;
 #pragma unroll 4
@@ -82,6 +83,11 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
+format::Matrix SetOf(format::Matrix weights, int64_t offset) {
+  for (void*& part : weights.storage.parts) part = format::At(static_cast<uint8_t*>(part), offset);
+  return weights;
+}
+
 }  // namespace
 
 void LaunchPlain(const Multiplication& job, const format::Matrix& weights, bool transpose,
@@ -91,10 +97,19 @@ void LaunchPlain(const Multiplication& job, const format::Matrix& weights, bool 
   if (grid.MostJobs() > INT32_MAX) launcher.Note(cudaErrorInvalidConfiguration);
   // Few blocks, so that a launch with nothing to do costs little.
   const int64_t blocks = std::min(grid.MostJobs(), int64_t{4} * launcher.gpu().multiprocessors);
-  format::VisitDecoder(weights, [&]<class Decoder, class T>(const Decoder& decoder, T) {
+  const int64_t offset = scope.number * job.groups.stride;
+  const uint8_t* packed = job.layout.ordered ? job.packed + offset : nullptr;
+  const int32_t* order = job.layout.ordered && transpose ? job.layout.order(packed) : nullptr;
+  const auto launch = [&]<class Decoder, class T>(const Decoder& decoder, T) {
     launcher.Launch(PlainKernel<T, Decoder>, {.blocks = blocks, .overlaps = true}, decoder,
-                    !transpose, grid, scope, partial);
-  });
+                    !transpose, order, grid, scope, partial);
+  };
+  if (job.layout.ordered) {
+    format::VisitFloat(weights.dtype,
+                       [&]<class T>(T tag) { launch(SortedWeights<T>{packed, job.layout}, tag); });
+  } else {
+    format::VisitDecoder(SetOf(weights, offset), launch);
+  }
   partial.AddUp(launcher);
 }
 

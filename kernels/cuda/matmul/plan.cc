@@ -45,7 +45,8 @@ class Candidates {
       OfferHopper(FeedAs(DType::kF16),
                   [&](int tokens) { return HasConvertingTile(tokens, packed_.all_tiles); });
     }
-    if (task_.fp8_rows && HasFp8Operands()) OfferHopper({DType::kF8E4M3, 1, true}, HasFp8Tile);
+    if (task_.fp8_rows && HasFp8Operands())
+      OfferHopper({DType::kF8E4M3, 1, true, Sorts()}, HasFp8Tile);
   }
 
  private:
@@ -61,9 +62,10 @@ class Candidates {
     if (x == DType::kF32) terms = dtype == DType::kF16 ? 2 : 3;
     if (x == DType::kF16 && dtype == DType::kBF16) terms = 2;
     // Rows must start on 16 bytes.
-    const bool staged = x != dtype || dense_.k % 8 != 0 || packed_.ordered || task_.fp8_rows;
-    return {dtype, task_.fp8_rows ? 1 : terms, staged};
+    const bool staged = x != dtype || dense_.k % 8 != 0 || Sorts() || task_.fp8_rows;
+    return {dtype, task_.fp8_rows ? 1 : terms, staged, Sorts()};
   }
+  bool Sorts() const { return packed_.ordered && !task_.backward; }
 
   // Codes that are exact in e4m3, with one scale for a chunk's row.
   bool HasFp8Operands() const {
@@ -236,7 +238,8 @@ MatmulPlan PlanMatmul(const Gpu& gpu, const ops::MatmulTask& task) {
 
 MatmulPlan PlanGrouped(const Gpu& gpu, const ops::MatmulTask& task, Runs runs) {
   const MatmulPlan plan = Cheapest(gpu, task, Purpose::kGroups, runs);
-  return plan.kernel != Kernel::kPlain ? plan : MatmulPlan{.tokens = kPlainTile};
+  if (plan.kernel != Kernel::kPlain) return plan;
+  return {.tokens = kPlainTile, .packed = PackedLayoutOf(task.weights, task.transpose)};
 }
 
 std::vector<MatmulPlan> AllPlans(const Gpu& gpu, const ops::MatmulTask& task) {

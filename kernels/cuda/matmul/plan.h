@@ -17,6 +17,8 @@ struct Feed {
   int terms = 1;
   // Whether a first kernel has to write them.
   bool staged = false;
+  // Whether it also puts them in the weights' order.
+  bool sorted = false;
 };
 
 // A last wave of tiles may leave blocks idle. Those then take the last steps of each of its tiles,

@@ -1,6 +1,7 @@
 // Writes the packed layouts that prepack.cu does not, a word at a time, through any decoder.
 #include "kernels/cuda/matmul/common.cuh"
 #include "kernels/cuda/matmul/fragment_unpackers.cuh"
+#include "kernels/cuda/matmul/sorted.cuh"
 #include "kernels/format/visit.h"
 
 namespace quantd::cuda {
@@ -11,30 +12,33 @@ using format::Unpacking;
 
 constexpr int kRows = PackedLayout::kRows;
 constexpr int kDepth = PackedLayout::kDepth;
-// In kLevels, a code of `int4` is this much more than the stored one less its zero point.
-constexpr int kLevelOfZero = 16;
 
-// A warp lists the columns of one group, in order.
+// A warp lists the columns of one group, in order, after those of the groups before it.
 __global__ void __launch_bounds__(kBlockThreads)
-    OrderKernel(const int32_t* g_idx, int cols, int group, int32_t* order, uint32_t* uneven) {
+    OrderKernel(const int32_t* g_idx, int cols, int group, int32_t* order, int32_t* homes,
+                uint32_t* uneven) {
   const auto number = static_cast<int>(GlobalThread() / kWarp);
   const int lane = threadIdx.x % kWarp;
-  const int64_t first = int64_t{number} * group;
-  if (first >= cols) return;
-  const int room = min(group, cols - static_cast<int>(first));
-  int count = 0;
+  const int64_t home = int64_t{number} * group;
+  if (home >= cols) return;
+  int next = 0;
+#pragma unroll 8
+  for (int col = lane; col < cols; col += kWarp) next += g_idx[col] < number ? 1 : 0;
+  next = __reduce_add_sync(kAllLanes, next);
+  if (next != home && lane == 0) atomicOr(uneven, 1);
+  const auto put = [&](int at, int col) {
+    order[at] = col;
+    homes[at] = static_cast<int32_t>(home);
+  };
 #pragma unroll 8
   for (int left = 0; left < cols; left += kWarp) {
     const bool own = left + lane < cols && g_idx[left + lane] == number;
     const uint32_t all = __ballot_sync(kAllLanes, own);
-    const int at = count + __popc(all & ((1U << lane) - 1));
-    if (own && at < room) order[first + at] = left + lane;
-    count += __popc(all);
+    if (own) put(next + __popc(all & ((1U << lane) - 1)), left + lane);
+    next += __popc(all);
   }
-  if (count != room && lane == 0) atomicOr(uneven, 1);
-  // What is left of its room, and after the last group the padding.
-  const int64_t end = first + room == cols ? format::RoundUp(cols, kDepth) : first + room;
-  for (int64_t at = first + min(count, room) + lane; at < end; at += kWarp) order[at] = -1;
+  for (int at = cols + lane; number == 0 && at < format::RoundUp(cols, kDepth); at += kWarp)
+    put(at, -1);
 }
 
 // A ForEach body for each word of the chunks, and then for each entry of any table.
@@ -59,16 +63,17 @@ struct PackWord {
   __device__ __forceinline__ Place Stored(int64_t output, int64_t input) const {
     output = min(output, n - 1);
     input = min(input, k - 1);
-    if (layout.ordered)
-      input = max(reinterpret_cast<const int32_t*>(packed + layout.order_offset())[input], 0);
     return layout.across ? Place{input, output} : Place{output, input};
   }
+  // With an order, the decoder has no `g_idx`, and `at` has a position.
   __device__ typename Decoder::Params ParamsAt(Place at) const {
     return decoder.ParamsAt(at.row, at.col);
   }
 
   __device__ uint32_t CodeAt(Place at) const {
-    const uint32_t code = decoder.codes.At(at.row, at.col);
+    const uint32_t code =
+        decoder.codes.At(at.row, layout.ordered ? layout.order(packed)[at.col] : at.col);
+    if (layout.ordered) at.col = layout.homes(packed)[at.col];
     if constexpr (sizeof(T) == 2) {
       if (layout.form == Form::kValues)
         return format::Narrow<T>(decoder.Value(code, ParamsAt(at))).bits;
@@ -174,14 +179,14 @@ struct PackWord {
 void PrepackAny(const ops::PrepackTask& task, const PackedLayout& layout, Launcher& launcher) {
   const format::Storage& storage = task.weights.storage;
   auto* packed = static_cast<uint8_t*>(task.packed);
-  format::VisitDecoder(task.weights, [&]<class Decoder, class T>(const Decoder& decoder, T) {
+  format::VisitDecoder(task.weights, [&]<class Decoder, class T>(Decoder decoder, T) {
     if constexpr (requires { decoder.g_idx; }) {
       auto* trailer = reinterpret_cast<PackedLayout::Trailer*>(packed + layout.trailer_offset());
       if (layout.ordered) {
-        launcher.Launch(
-            OrderKernel, {format::CeilDiv(decoder.groups, kBlockThreads / kWarp)}, decoder.g_idx,
-            static_cast<int>(storage.cols), static_cast<int>(decoder.group),
-            reinterpret_cast<int32_t*>(packed + layout.order_offset()), &trailer->uneven);
+        launcher.Launch(OrderKernel, {format::CeilDiv(decoder.groups, kBlockThreads / kWarp)},
+                        std::exchange(decoder.g_idx, nullptr), static_cast<int>(storage.cols),
+                        static_cast<int>(decoder.group), const_cast<int32_t*>(layout.order(packed)),
+                        const_cast<int32_t*>(layout.homes(packed)), &trailer->uneven);
       }
     }
     const auto [n, k] = layout.across ? std::pair(storage.cols, storage.rows)

@@ -25,6 +25,13 @@ struct StagingScratch {
                   : nullptr) {}
 };
 
+// A backward product's sums, in the order of the weights' inputs. Null if they have none.
+inline float* SortedSums(const ops::MatmulTask& task, const MatmulPlan& plan,
+                         format::ScratchArena& arena) {
+  return task.backward && plan.packed.ordered ? arena.Scratch<float>(task.dense.m * task.dense.n)
+                                              : nullptr;
+}
+
 // Where the head and the tail of each cut tile meet.
 struct CutScratch {
   int tile_words;

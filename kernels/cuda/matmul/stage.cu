@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kBlockThreads) StageKernel(const T* x, const S
   if (first < to.pitch) values = Sixteen<T>::At(row, first, staging);
   float amax = 0;
   if (to.gains != nullptr) {
-    // With uneven groups the order lacks some columns, so this goes by the row itself.
+    // The row itself has the same range, and is quicker to read.
     Staging plain = staging;
     plain.order = nullptr;
     Range range = RangeOf(format::EncoderDefaults(), values.octets);
@@ -138,12 +138,11 @@ __global__ void __launch_bounds__(kBlockThreads) StageKernel(const T* x, const S
 void Stage(Multiplication& job, const Feed& feed, bool fp8_rows, bool launches,
            Launcher& launcher) {
   ops::Dense& dense = job.dense;
-  const auto* order = reinterpret_cast<const int32_t*>(job.packed + job.layout.order_offset());
   const Staging staging{{dense, feed, fp8_rows, launcher},
                         feed,
                         fp8_rows,
                         dense.k,
-                        job.layout.ordered ? order : nullptr};
+                        feed.sorted ? job.layout.order(job.packed) : nullptr};
   const auto threads = static_cast<int>(
       std::bit_ceil<uint64_t>(std::clamp<int64_t>(dense.k / 16, kWarp, kBlockThreads)));
   format::VisitFloat(dense.x_dtype, [&]<class T>(T /*tag*/) {

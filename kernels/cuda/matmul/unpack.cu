@@ -1,5 +1,6 @@
 // Dequantize, from packed weights.
 #include "kernels/cuda/matmul/packed_step.cuh"
+#include "kernels/cuda/matmul/sorted.cuh"
 
 namespace quantd::cuda {
 namespace {
@@ -100,6 +101,21 @@ __global__ void __launch_bounds__(kSlabThreads)
   }
 }
 
+// A ForEach body for each position of the rows that a run touches.
+template <class T>
+struct UnpackSorted {
+  SortedWeights<T> weights;
+  ValueRun run;
+
+  __device__ void operator()(int64_t i) const {
+    const int64_t row = run.first / run.cols + i / run.cols;
+    const auto position = static_cast<uint32_t>(i % run.cols);
+    const int64_t at = row * run.cols + weights.layout.order(weights.packed)[position] - run.first;
+    if (at >= 0 && at < run.count)
+      static_cast<T*>(run.values)[at] = format::Narrow<T>(weights.At(row, position));
+  }
+};
+
 }  // namespace
 
 cudaError_t Unpack(const ops::DequantizeTask& task, const Context& context) {
@@ -118,6 +134,11 @@ cudaError_t Unpack(const ops::DequantizeTask& task, const Context& context) {
   const int64_t end = format::CeilDiv(run.first + run.count, band_values) * along;
   Launcher launcher(context);
   format::VisitFloat(weights.dtype, [&]<class T>(T /*tag*/) {
+    if (job.layout.ordered) {
+      launcher.ForEach(format::RoundUp(run.first % run.cols + run.count, run.cols),
+                       UnpackSorted<T>{{job.packed, job.layout}, run});
+      return;
+    }
     VisitUnpacker<T>(weights, job.layout, [&]<class Unpacker>(Unpacker) {
       launcher.Launch(UnpackKernel<T, typename Exact<Unpacker>::type>,
                       {end - begin, kSlabThreads, job.layout.chunk_bytes()}, job, begin, along,
