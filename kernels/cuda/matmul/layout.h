@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/format/storage.h"
 
@@ -89,11 +90,14 @@ struct PackedLayout {
     return ranges_offset() + (has_ranges ? 4 * blocks * kRows : 0);
   }
   // Each position's column, or -1.
-  QUANTD_HD const int32_t* order(const uint8_t* packed) const {
-    return reinterpret_cast<const int32_t*>(packed + order_offset());
+  template <class Byte>
+  QUANTD_HD auto* order(Byte* packed) const {
+    using Column = std::conditional_t<std::is_const_v<Byte>, const int32_t, int32_t>;
+    return reinterpret_cast<Column*>(packed + order_offset());
   }
   // For each position, one that has its group's set.
-  QUANTD_HD const int32_t* homes(const uint8_t* packed) const {
+  template <class Byte>
+  QUANTD_HD auto* homes(Byte* packed) const {
     return order(packed) + steps * kDepth;
   }
   int64_t bytes() const {

@@ -71,9 +71,12 @@ struct PackWord {
   }
 
   __device__ uint32_t CodeAt(Place at) const {
-    const uint32_t code =
-        decoder.codes.At(at.row, layout.ordered ? layout.order(packed)[at.col] : at.col);
-    if (layout.ordered) at.col = layout.homes(packed)[at.col];
+    int64_t col = at.col;
+    if (layout.ordered) {
+      col = layout.order(packed)[at.col];
+      at.col = layout.homes(packed)[at.col];
+    }
+    const uint32_t code = decoder.codes.At(at.row, col);
     if constexpr (sizeof(T) == 2) {
       if (layout.form == Form::kValues)
         return format::Narrow<T>(decoder.Value(code, ParamsAt(at))).bits;
@@ -185,8 +188,8 @@ void PrepackAny(const ops::PrepackTask& task, const PackedLayout& layout, Launch
       if (layout.ordered) {
         launcher.Launch(OrderKernel, {format::CeilDiv(decoder.groups, kBlockThreads / kWarp)},
                         std::exchange(decoder.g_idx, nullptr), static_cast<int>(storage.cols),
-                        static_cast<int>(decoder.group), const_cast<int32_t*>(layout.order(packed)),
-                        const_cast<int32_t*>(layout.homes(packed)), &trailer->uneven);
+                        static_cast<int>(decoder.group), layout.order(packed), layout.homes(packed),
+                        &trailer->uneven);
       }
     }
     const auto [n, k] = layout.across ? std::pair(storage.cols, storage.rows)
