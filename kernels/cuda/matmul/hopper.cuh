@@ -18,10 +18,13 @@ struct PackedOperands : PackedSource {
   static constexpr int kBatch = kTokens == 16 && Unpacker::kTerms == 1 ? 2 : 1;
   // Two teams have no registers for two batches of three terms, and overlap with each other.
   static constexpr bool kOverlaps = kTeams == 1 || Unpacker::kTerms == 1;
+  static constexpr bool kSumsLesser = SumsLesserTerms(kTokens, Unpacker::kTerms);
+  static constexpr int kFoldedSteps = INT32_MAX;
 
   struct State {
     LaneWeights<Unpacker> weights;
     Pair<format::BF16> scales[2];
+    float lesser[kTokens / 2];
   };
 
   __device__ __forceinline__ static State Prepare(const Multiplication& job, uint32_t w) {
@@ -63,11 +66,25 @@ struct PackedOperands : PackedSource {
       if constexpr (Unpacker::kTerms > 1) Pin(reinterpret_cast<uint32_t (&)[4 * kFragments]>(a));
       BeginWgmma();
 #pragma unroll
-      for (int i = 0; i < kFragments * kBatch; ++i)
-        Wgmma<Value>(sums, a[i / kFragments][i % kFragments], b + i / kFragments * 4 + i % 2 * 2);
+      for (int i = 0; i < kFragments * kBatch; ++i) {
+        Wgmma<Value>(kSumsLesser && i >= 2 ? state.lesser : sums, a[i / kFragments][i % kFragments],
+                     b + i / kFragments * 4 + i % 2 * 2);
+      }
       CommitWgmma();
       AwaitWgmma<kOverlaps ? 1 : 0>();
       if (first == 0) released();
+    }
+  }
+
+  __device__ __forceinline__ static void Fold(State& state, float (&sums)[kTokens / 2])
+    requires kSumsLesser
+  {
+    Pin(state.lesser);
+    Pin(sums);
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; ++i) {
+      sums[i] += state.lesser[i];
+      state.lesser[i] = 0;
     }
   }
 };

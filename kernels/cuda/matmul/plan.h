@@ -106,6 +106,11 @@ constexpr bool HasTile(int tokens, bool all_tiles, int bits) {
   return all_tiles || tokens == 16 || tokens == 32 || tokens == 64 || tokens == 128 ||
          tokens == widest;
 }
+// A tensor core cuts its sums toward zero each time, however little it adds. So where registers
+// allow, the lesser terms of f32 weights have sums of their own.
+QUANTD_HD constexpr bool SumsLesserTerms(int tokens, int terms) {
+  return terms > 1 && tokens <= 48;
+}
 // For bf16 weights that are turned to f16.
 constexpr bool HasConvertingTile(int tokens, bool all_tiles) {
   return tokens == 128 || (all_tiles && (tokens == 64 || tokens == 256));

@@ -32,8 +32,25 @@ __device__ __forceinline__ void SyncTeam(int team) {
       : "memory");
 }
 
-// Adds a quarter's products to a slab's sums, for weights that are level * scale + offset.
-// `totals` are the sums of the quarter's x. One x of 1 gives a weight exactly.
+// Adds a quarter's products to a slab's sums. Each term of the weights is two fragments.
+template <class Value, int kFragments, int kGroups, class Sum>
+__device__ __forceinline__ void AddProducts(const uint32_t (&a)[kFragments][4],
+                                            const uint32_t (&b)[kGroups][4], Sum* sums) {
+  constexpr bool kSumsLesser = SumsLesserTerms(8 * kGroups, kFragments / 2);
+  Sum lesser[4 * kGroups] = {};
+#pragma unroll
+  for (int i = 0; i < kFragments * kGroups; ++i) {
+    const int fragment = i / kGroups;
+    const int group = i % kGroups;
+    Mma<Value>((kSumsLesser && fragment >= 2 ? lesser : sums) + group * 4, a[fragment],
+               b[group][fragment % 2 * 2], b[group][fragment % 2 * 2 + 1]);
+  }
+#pragma unroll
+  for (int i = 0; i < 4 * kGroups && kSumsLesser; ++i) sums[i] += lesser[i];
+}
+
+// The same for weights that are level * scale + offset. `totals` are the sums of the quarter's x.
+// One x of 1 gives a weight exactly.
 template <int kGroups>
 __device__ __forceinline__ void AddFactored(const uint32_t (&levels)[2][4],
                                             const uint32_t (&b)[kGroups][4],
@@ -190,12 +207,7 @@ __global__ void __maxnreg__(PortableBlocks(kTokens, kChunks, Operands::kFactored
         if constexpr (Operands::kFactored) {
           AddFactored(a, b, totals, operands.ParamsOf(slab), sums[slab]);
         } else {
-#pragma unroll
-          for (int i = 0; i < 2 * Operands::kTerms * kGroups; ++i) {
-            const int half = i / kGroups % 2;
-            Mma<typename Operands::Value>(sums[slab] + i % kGroups * 4, a[i / kGroups],
-                                          b[i % kGroups][2 * half], b[i % kGroups][2 * half + 1]);
-          }
+          AddProducts<typename Operands::Value>(a, b, sums[slab]);
         }
         // Behind the first products, so that the tensor cores do not wait for it.
         if (quarter == 0 && slab == 0) request(step + stages - 1, ring + vacant);
